@@ -1,0 +1,79 @@
+"""Which GPU, and how many CPUs, belong to this rank."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from multinode.cluster import slurm
+from multinode.errors import InputError
+
+
+class Card(NamedTuple):
+    """What a rank reports about its device."""
+
+    host: str
+    name: str  # "cpu", or the GPU's model
+    memory: int
+    uuid: str = ""
+    visible: int = 0  # GPUs that the rank can see
+    bf16: bool = False
+
+
+def pick(accelerator: str, host: str, local_rank: int, ranks_here: int) -> tuple[torch.device, Card]:
+    visible = torch.cuda.device_count() if accelerator != "cpu" and torch.cuda.is_available() else 0
+    if visible:
+        device = torch.device("cuda", local_rank % visible)  # a launcher that binds GPUs shows us just one
+        torch.cuda.set_device(device)
+        gpu = torch.cuda.get_device_properties(device)
+        return device, Card(host, gpu.name, gpu.total_memory, str(gpu.uuid), visible, gpu.major >= 8)
+    if accelerator == "cuda" or (accelerator == "auto" and slurm.gpus_allocated(os.environ)):
+        reason = f"torch {torch.__version__} is a build without CUDA"
+        if torch.version.cuda:
+            reason = f"no GPU is visible, or the driver is too old for torch's CUDA {torch.version.cuda}"
+        raise InputError(
+            f"GPUs were asked for, but {host} cannot use one: {reason}. `multinode doctor` tells more. "
+            "To train on CPUs, pass --accelerator=cpu."
+        )
+    return torch.device("cpu"), Card(host, "cpu", psutil.virtual_memory().total // ranks_here)
+
+
+def check(cards: list[Card]) -> list[str]:
+    """Refuse ranks that share a GPU or lack one. Returns the warnings."""
+    if not any(card.uuid for card in cards):
+        return []
+    owners: dict[tuple[str, str], int] = {}
+    for rank, card in enumerate(cards):
+        if not card.uuid:
+            raise InputError(f"rank {rank} on {card.host} has no GPU, and other ranks have one")
+        if (owner := owners.setdefault((card.host, card.uuid), rank)) != rank:
+            raise InputError(
+                f"ranks {owner} and {rank} on {card.host} would share one GPU. Start one process a GPU: "
+                "--ntasks-per-node (or --devices) must not exceed --gpus-per-node."
+            )
+    warnings = []
+    for host in dict.fromkeys(card.host for card in cards):
+        here = [card for card in cards if card.host == host]
+        if here[0].visible < len(here):
+            warnings.append(
+                f"Warning: the launcher bound each rank on {host} to its own GPU, which can keep NCCL from "
+                "using NVLink or make it fail. Use --gpus-per-node, without --gpus-per-task or --gpu-bind."
+            )
+        elif here[0].visible > len(here):
+            warnings.append(f"Warning: {here[0].visible - len(here)} GPUs on {host} are idle.")
+    return warnings
+
+
+def split_cpus(workers: int | None, on_gpu: bool, ranks_here: int, env: Mapping[str, str]) -> tuple[int, int]:
+    """This rank's loader workers and compute threads."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    bound = allowed < machine and "SLURM_CPUS_PER_TASK" in env and "LOCAL_RANK" not in env
+    real = max(1, allowed if bound else allowed // ranks_here)
+    # One Slurm task may hold several ranks, as under `srun torchrun`.
+    given = int(env.get("SLURM_CPUS_PER_TASK", 0)) // (ranks_here if "LOCAL_RANK" in env else 1) or real
+    if workers is None:  # without a GPU, the cores are needed for the model
+        workers = min(8, given - 1) if on_gpu else min(2, given // 4)
+    return workers, max(1, min(real, given - workers))

@@ -1,0 +1,109 @@
+"""Put a failure into words: which rank, on which host, why, and what to change."""
+
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from types import FrameType
+
+from multinode.errors import JobError
+
+DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
+COMPILERS = ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py")
+COLLECTIVES = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/torch/cuda/")
+COLLECTIVES += ("/site-packages/horovod/", "/site-packages/deepspeed/", "/site-packages/fairscale/")
+PLUMBING = ("/lightning/", "/torch/nn/modules/module.py", "/torch/utils/_contextlib.py")
+OUT_OF_MEMORY = (
+    "Out of memory. These help, and leave the curve as it is: a smaller --batch_size with the same "
+    "--global_batch_size, --activation_checkpointing, and --strategy=fsdp or deepspeed_stage_3_offload."
+)
+
+
+@dataclass
+class Status:
+    """A rank's heartbeat."""
+
+    marks: int = 0  # how many phases it has begun; all ranks go through the same ones
+    step: int = 0
+    phase: str = "starting"
+    slow: bool = True  # in work that may rightly take longer than --timeout
+    debugging: bool = False
+    waiting: bool = False  # inside a collective, so probably for someone else
+    stack: str = ""
+
+    def __str__(self) -> str:
+        return f"step {self.step}, {self.phase}"
+
+
+def observe(status: Status, with_stack: bool) -> Status:
+    """Add what this process's stacks reveal."""
+    frames = sys._current_frames()
+    main = frames.get(threading.main_thread().ident or 0)
+    files = {frame.f_code.co_filename for top in frames.values() for frame, _ in traceback.walk_stack(top)}
+    seen = Status(status.marks, status.step, status.phase, status.slow)
+    seen.debugging = any(file.endswith(DEBUGGERS) for file in files)
+    if any(file.endswith(COMPILERS) for file in files):
+        seen.phase, seen.slow = "compiling", True
+    if main and with_stack:
+        seen.waiting = any(library in main.f_code.co_filename for library in COLLECTIVES)
+        seen.stack = short_stack(main)
+    return seen
+
+
+def short_stack(frame: FrameType) -> str:
+    """Few enough lines that `tail` shows the culprit too."""
+    frames = list(traceback.extract_stack(frame))
+    kept = [frame for frame in frames[:-1] if not any(name in frame.filename for name in PLUMBING)]
+    lines = [f'  File "{f.filename}", line {f.lineno}, in {f.name}: {f.line}' for f in kept + frames[-1:]]
+    return "\n".join(lines if len(lines) <= 12 else [*lines[:4], "  ...", *lines[-7:]])
+
+
+def name(ranks: list[int], hosts: list[str]) -> str:
+    """rank 2 on gcn2, rank 3 on gcn2"""
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return ", ".join(f"rank {rank} on {hosts[rank]}" for rank in ranks[:8]) + more
+
+
+def dead(rank: int, hosts: list[str], last: Status) -> str:
+    return (
+        f"{name([rank], hosts)} died without a word, last heard at {last}. It crashed or was killed. "
+        "The usual killer is the kernel, when the node runs out of memory: try fewer --workers, a smaller "
+        "--batch_size, or more --mem."
+    )
+
+
+def silent(ranks: list[int], hosts: list[str], last: Status, timeout: float) -> str:
+    return (
+        f"{name(ranks, hosts)} stopped answering for {timeout:g} s, last heard at {last}: frozen, or cut off "
+        f"from the network. If it happens again, submit with --exclude={hosts[ranks[0]]} and report the node."
+    )
+
+
+def stuck(statuses: dict[int, Status], hosts: list[str], seconds: float) -> str:
+    least = min(status.marks for status in statuses.values())
+    behind = [rank for rank, status in statuses.items() if status.marks == least]
+    culprits = [rank for rank in behind if not statuses[rank].waiting] or behind
+    status = statuses[culprits[0]]
+    advice = "If that work is healthy but slow, raise --timeout."
+    if all(other.waiting and other.marks == least for other in statuses.values()):
+        advice = "All ranks wait for each other, which points at the network: run `srun multinode doctor`."
+    return (
+        f"stack of rank {culprits[0]}:\n{status.stack}\n"
+        f"multinode: {name(culprits, hosts)} made no progress for {seconds:g} s, stuck at {status}. {advice}"
+    )
+
+
+def explain(error: BaseException, who: str, status: Status) -> tuple[int, str]:
+    """The exit status and the message for an exception."""
+    if isinstance(error, JobError):
+        return error.status, str(error)
+    text = "".join(traceback.format_exception_only(error)).strip()
+    full = isinstance(error, MemoryError) or any(
+        words in text.lower() for words in ("out of memory", "outofmemory", "can't allocate memory")
+    )
+    trace = "".join(traceback.format_exception(error)).strip().removesuffix(text)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(d in frame.filename for d in ("/lib/python", "/multinode/"))]
+    line = f", in {own[-1].filename}:{own[-1].lineno}" if own else ""
+    message = f"traceback of {who}:\n{trace}multinode: {who} failed at {status}{line}: {text}"
+    return 1, message + f"\n{OUT_OF_MEMORY}" * full

@@ -1,0 +1,103 @@
+"""Join the job: pick the device and the interface, and connect the process groups."""
+
+import os
+import signal
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from multinode.cluster import devices, network, signals
+from multinode.cluster.watchdog import Watchdog
+from multinode.flags import Flags
+
+T = TypeVar("T")
+
+# The watchdog decides when a job hangs. A library's own timeout would end healthy ranks that wait
+# for a slow one or for a breakpoint.
+PATIENCE = timedelta(days=7)
+
+
+class Job:
+    def __init__(self, watchdog: Watchdog, flags: Flags) -> None:
+        self.watchdog, self.mark = watchdog, watchdog.mark
+        self.rank, self.hosts = watchdog.rank, watchdog.hosts
+        self.host, self.world_size = self.hosts[self.rank], len(self.hosts)
+        # Lists of ranks, one a node. Nothing says that they are consecutive or equally long.
+        self.nodes = [
+            [rank for rank, host in enumerate(self.hosts) if host == name] for name in dict.fromkeys(self.hosts)
+        ]
+        self.node = next(ranks for ranks in self.nodes if self.rank in ranks)
+        self.local_rank = self.node.index(self.rank)
+
+        accelerator = "cpu" if flags.dry_run and not torch.cuda.is_available() else flags.accelerator
+        # Lets freed blocks of one size serve another, so that fragments do not run a GPU out of memory.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+        self.device, card = devices.pick(accelerator, self.host, self.local_rank, len(self.node))
+        on_gpu = self.device.type == "cuda"
+        self.workers, threads = devices.split_cpus(flags.workers, on_gpu, len(self.node), os.environ)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(threads)
+
+        self.mark("connecting")
+        self.interface = network.choose(watchdog.meeting.members, self.rank)
+        # Two NCCL communicators on one GPU can deadlock, and Horovod brings its own.
+        self.backend = "nccl" if on_gpu and flags.strategy != "horovod" else "gloo"
+        store = self.open_store()
+        dist.init_process_group(self.backend, None, PATIENCE, self.world_size, self.rank, store)
+        # Votes and counts go over gloo, so that they never wait for the GPU.
+        self.group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.cards = self.gather(card)
+        self.warnings = devices.check(self.cards)
+        if self.backend == "nccl":  # NCCL connects on first use: let that be here, where it is timed
+            dist.all_reduce(torch.zeros(1, device=self.device))
+            torch.cuda.synchronize()
+        if watchdog.meeting.listener:
+            watchdog.meeting.listener.close()
+
+    def open_store(self) -> dist.Store:
+        """torch's own meeting point. Rank 0 takes any free port, and tells the others."""
+        address = os.environ["MASTER_ADDR"]
+        if self.world_size == 1:
+            return dist.HashStore()
+        if self.rank == 0:
+            store = dist.TCPStore(address, 0, is_master=True, timeout=PATIENCE, wait_for_workers=False)
+            for link in self.watchdog.links.values():
+                link.send(store=store.port)
+            return store
+        return dist.TCPStore(address, self.watchdog.store_port.get(), timeout=PATIENCE)
+
+    def sum(self, *numbers: float) -> list[float]:
+        """Add up each number over all ranks."""
+        if self.world_size == 1:
+            return list(numbers)
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.group)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def once(self, work: Callable[[], T]) -> T:
+        """Run on rank 0 while the others wait, and give all of them the result."""
+        box: list[Any] = [work() if self.rank == 0 else None]
+        dist.broadcast_object_list(box, src=0, group=self.group)
+        return box[0]
+
+    def vote(self, count: float) -> tuple[float, str | None]:
+        """Add up a count, and in the same exchange agree on a signal: "stop", "requeue" or None."""
+        stop, requeue = signals.received - {signal.SIGUSR1}, signals.received & {signal.SIGUSR1}
+        total, stops, requeues = self.sum(count, len(stop), len(requeue))
+        return total, "stop" if stops else "requeue" if requeues else None
+
+    def leave(self) -> None:
+        self.mark("finishing", slow=True)
+        self.sum(0)  # nobody closes a connection that another rank still reads
+        dist.destroy_process_group()
+        signals.ignore()
+        self.watchdog.close()

@@ -1,0 +1,143 @@
+"""The one place that reads a launcher's variables. Lightning, DeepSpeed and Horovod are told, not asked."""
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from multinode.cluster import slurm
+from multinode.errors import InputError
+from multinode.flags import Flags
+
+
+@dataclass
+class Place:
+    """What the launcher says about this process. Nodes and local ranks come from the meeting instead."""
+
+    launcher: str = "python"
+    seat: tuple[int, int] = (0, 0)  # ranks are given out in the order of these
+    world_size: int = 1
+    masters: list[str] = field(default_factory=lambda: ["127.0.0.1"])  # where rank 0 may be
+    port: int = 0
+    job: str = ""  # keeps a rank from joining another job on the same port
+    expected_hosts: list[str] = field(default_factory=list)  # a host once for each of its ranks, if known
+    speaks: bool = True  # whether it reports for its node when rank 0 cannot
+
+    @property
+    def leads(self) -> bool:
+        return self.seat == (0, 0)
+
+
+def detect(env: Mapping[str, str]) -> Place:
+    # The innermost launcher counts: under `srun torchrun`, Slurm's variables describe torchrun itself.
+    if "RANK" in env or "NODE_RANK" in env:
+        return from_torch_variables(env)
+    if "OMPI_COMM_WORLD_RANK" in env:
+        return from_mpirun(env)
+    if slurm.is_task(env):
+        return from_srun(env)
+    return Place()
+
+
+def from_torch_variables(env: Mapping[str, str]) -> Place:
+    """torchrun, our own local processes, or variables set by hand."""
+    name = "RANK" if "RANK" in env else "NODE_RANK"
+    for needed in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        if not env.get(needed):
+            raise InputError(f"{name} is set but {needed} is not. Set it on every node, or unset {name}.")
+    position, world_size, local_rank = number(env, name), number(env, "WORLD_SIZE"), number(env, "LOCAL_RANK")
+    if position >= world_size:
+        raise InputError(f"{name}={position} must be below WORLD_SIZE={world_size}, the number of processes")
+    if name == "RANK":
+        launcher, seat = "torchrun" if "TORCHELASTIC_RUN_ID" in env else "environment", (position, 0)
+    else:  # with no LOCAL_RANK, this process has yet to start its node's ranks
+        launcher, seat = "nodes" if "LOCAL_RANK" in env else "NODE_RANK", (position, local_rank)
+    speaks = local_rank == 0 or sum(seat) == 1
+    return Place(launcher, seat, world_size, [env["MASTER_ADDR"]], port(env, 0), speaks=speaks)
+
+
+def from_mpirun(env: Mapping[str, str]) -> Place:
+    rank, world_size = number(env, "OMPI_COMM_WORLD_RANK"), number(env, "OMPI_COMM_WORLD_SIZE")
+    job = env.get("PMIX_NAMESPACE", "")
+    if env.get("MASTER_ADDR"):
+        masters = [env["MASTER_ADDR"]]
+    elif number(env, "OMPI_COMM_WORLD_LOCAL_SIZE") == world_size:
+        masters = ["127.0.0.1"]
+    elif "SLURM_JOB_NODELIST" in env:
+        masters = slurm.hostnames(env["SLURM_JOB_NODELIST"])
+    else:
+        raise InputError("mpirun does not say where rank 0 is. Add -x MASTER_ADDR=<rank 0's host>.")
+    speaks = number(env, "OMPI_COMM_WORLD_LOCAL_RANK") == 0 or rank == 1
+    return Place("mpirun", (rank, 0), world_size, masters, port(env, zlib.crc32(job.encode())), job, [], speaks)
+
+
+def from_srun(env: Mapping[str, str]) -> Place:
+    rank, hosts = number(env, "SLURM_PROCID"), slurm.task_hosts(env)
+    job, step = number(env, "SLURM_JOB_ID"), number(env, "SLURM_STEP_ID")
+    # Rank 0 is usually on the allocation's first node, but `srun --nodelist` or --distribution can
+    # move it. So that address is only the first of the step's nodes to try. Any other is the user's word.
+    masters, master = list(dict.fromkeys(hosts)), env.get("MASTER_ADDR")
+    if master and master != slurm.hostnames(env["SLURM_JOB_NODELIST"])[0]:
+        masters = [master]
+    speaks = number(env, "SLURM_LOCALID") == 0 or rank == 1
+    world_size = number(env, "SLURM_STEP_NUM_TASKS")
+    return Place("srun", (rank, 0), world_size, masters, port(env, job + 997 * step), f"{job}.{step}", hosts, speaks)
+
+
+def port(env: Mapping[str, str], job: int) -> int:
+    # Jobs that share a node get different ports, all below those that Linux hands out (32768 and up).
+    chosen = number(env, "MASTER_PORT") if env.get("MASTER_PORT") else 20000 + job % 10000
+    if not 0 < chosen < 65536:
+        raise InputError(f"MASTER_PORT={chosen} is not a port: use 1024 to 65535")
+    return chosen
+
+
+def number(env: Mapping[str, str], name: str) -> int:
+    if not env.get(name, "0").isdecimal():
+        raise InputError(f"{name}={env[name]!r} is not a whole number")
+    return int(env.get(name, "0"))
+
+
+def processes_to_start(place: Place, flags: Flags, env: Mapping[str, str]) -> int:
+    """How many ranks this process stands for: 1 if a launcher has started them already."""
+    if place.launcher == "srun" and number(env, "WORLD_SIZE") not in (0, place.world_size):
+        raise InputError(
+            f"srun started {place.world_size} tasks, but the job expects WORLD_SIZE={env['WORLD_SIZE']}. "
+            "Give srun that many --ntasks, or unset WORLD_SIZE."
+        )
+    if place.launcher == "python" and not flags.dry_run:
+        if flags.nodes not in (None, 1):
+            raise InputError(f"--nodes={flags.nodes}, but plain python runs on 1 node. Use sbatch or srun.")
+        if flags.nodes is None and number(env, "SLURM_JOB_NUM_NODES") > 1:
+            raise InputError(
+                f"the job has {env['SLURM_JOB_NUM_NODES']} nodes, but this process was not started by srun, "
+                "so all but one would idle. Put srun in front, or pass --nodes=1."
+            )
+    if place.launcher == "srun" and place.world_size == 1:
+        return flags.devices or 1
+    if place.launcher not in ("python", "NODE_RANK"):
+        return 1
+    if flags.devices or flags.accelerator == "cpu":
+        return flags.devices or 1
+    import torch  # slow, so only when the GPUs must be counted
+
+    return max(1, torch.cuda.device_count())
+
+
+def check_layout(hosts: list[str], place: Place, flags: Flags, env: Mapping[str, str]) -> list[str]:
+    """Refuse flags that disagree with the ranks that really came, and return any warnings."""
+    counts = Counter(hosts)
+    if flags.nodes not in (None, len(counts)):
+        raise InputError(
+            f"--nodes={flags.nodes}, but the launcher gave {len(counts)} ({', '.join(counts)}). "
+            f"Nodes are asked of Slurm: sbatch --nodes={flags.nodes} vanilla.sh ..."
+        )
+    if place.launcher in ("srun", "torchrun", "mpirun") and flags.devices not in (None, *counts.values()):
+        raise InputError(
+            f"--devices={flags.devices}, but {place.launcher} started {counts[hosts[0]]} on {hosts[0]}. "
+            "Leave --devices out, and ask the launcher for the number that you want."
+        )
+    allocated = number(env, "SLURM_JOB_NUM_NODES")
+    if flags.nodes is None and allocated > len(counts):
+        return [f"Warning: the job has {allocated} nodes, and only {len(counts)} of them will train."]
+    return []

@@ -1,0 +1,46 @@
+"""A connection between rank 0 and one other rank: JSON, a message a line, over plain TCP."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+from typing import Any
+
+Message = dict[str, Any]
+LONGEST = 2**26
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket, self.buffer, self.lock = connection, b"", threading.Lock()
+        self.inbox: list[Message] = []
+        connection.settimeout(5)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A loader worker that kept this open would hide the death of its rank.
+        os.register_at_fork(after_in_child=connection.close)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, **message: Any) -> None:
+        with self.lock, contextlib.suppress(OSError):  # a broken link shows up on reading
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def read(self) -> bool:
+        """Move what has arrived to the inbox. False if the other end is gone, or is not one of us."""
+        try:
+            data = self.socket.recv(2**16)
+            *lines, self.buffer = (self.buffer + data).split(b"\n")
+            self.inbox += [dict(json.loads(line)) for line in lines]
+        except (OSError, ValueError, TypeError):
+            return False
+        return bool(data) and len(self.buffer) < LONGEST
+
+    def receive(self, timeout: float) -> Message | None:
+        """Wait for one message."""
+        self.socket.settimeout(timeout)
+        while not self.inbox and self.read():
+            pass
+        self.socket.settimeout(5)
+        return self.inbox.pop(0) if self.inbox else None

@@ -1,0 +1,42 @@
+"""Were we told to stop? A handler only takes note. The ranks agree on it between two steps."""
+
+import contextlib
+import os
+import signal
+from types import FrameType
+from typing import NoReturn
+
+import psutil
+
+STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+received: set[int] = set()
+
+
+def install() -> None:
+    for number in STOPS:
+        signal.signal(number, note)
+
+
+def note(number: int, frame: FrameType | None) -> None:
+    if number == signal.SIGINT and number in received:  # not TERM: Slurm sends that twice at the time limit
+        exit_now(128 + number)
+    received.add(number)
+
+
+def ignore(worker: int = 0) -> None:
+    """For loader workers: Slurm signals every process, and a rank whose worker dies cannot save."""
+    for number in STOPS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Leave, with all our children. A normal exit would wait for a collective that never ends."""
+    kill_children(os.getpid())
+    os._exit(status)
+
+
+def kill_children(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()

@@ -1,0 +1,169 @@
+"""Is everyone alive? A thread in each rank sends rank 0 a heartbeat, and rank 0 answers.
+
+It uses the roll call's own sockets, so it still works when NCCL or gloo hangs. Whatever ends a job
+badly comes through here, which is how the cause is printed once and every rank leaves.
+"""
+
+import contextlib
+import os
+import queue
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from typing import NoReturn
+
+from multinode.cluster import diagnosis, signals
+from multinode.cluster.diagnosis import Status
+from multinode.cluster.link import Message
+from multinode.cluster.meeting import Meeting, say
+
+SLOW_WORK = 2 * 3600  # seconds allowed for importing, preparing, compiling, saving or loading
+
+
+class Watchdog:
+    def __init__(self, meeting: Meeting, timeout: float) -> None:
+        self.meeting, self.rank, self.links, self.timeout = meeting, meeting.rank, meeting.links, timeout
+        self.hosts = [member["host"] for member in meeting.members]
+        self.interval = min(1.0, timeout / 4)
+        self.status = Status()
+        self.epilogue = ""  # printed after any failure: the command that continues the run
+        self.failure: Message | None = None
+        self.done, self.released = threading.Event(), threading.Event()
+        self.statuses = {rank: Status() for rank in [self.rank, *self.links]}
+        # Times are by this thread's own clock, which stands still while the whole job is suspended.
+        self.now = self.moved = self.excused = self.noticed = 0.0
+        self.heard = dict.fromkeys(self.links, 0.0)
+        self.finished: set[int] = set()
+        self.store_port: queue.SimpleQueue[int] = queue.SimpleQueue()  # rank 0 sends it over these links
+        sys.excepthook = lambda kind, error, trace: self.fail(error)
+        self.thread = threading.Thread(target=self.watch, name="watchdog", daemon=True)
+        self.thread.start()
+
+    def mark(self, phase: str, step: int | None = None, slow: bool = False) -> None:
+        """Report progress. Every rank must mark the same phases, in the same order."""
+        self.status = Status(self.status.marks + 1, self.status.step if step is None else step, phase, slow)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """End the job everywhere. This rank stays up meanwhile, so the others have no cause to complain."""
+        status, message = diagnosis.explain(error, diagnosis.name([self.rank], self.hosts), self.status)
+        if self.rank == 0:
+            self.failure = self.failure or {"failed": status, "message": message}
+        else:
+            self.links[0].send(failed=status, message=message)
+        self.thread.join(10)
+        say(message)  # rank 0 did not answer
+        signals.exit_now(status)
+
+    def close(self) -> None:
+        """Wait until every rank has finished its work."""
+        self.mark("finishing", slow=True)
+        self.done.set()
+        if self.rank:
+            self.links[0].send(finished=True)
+        if self.links:
+            self.thread.join()
+        sys.excepthook = sys.__excepthook__
+
+    def watch(self) -> None:
+        selector = selectors.DefaultSelector()
+        for rank, link in self.links.items():
+            selector.register(link, selectors.EVENT_READ, rank)
+        last, beaten = time.monotonic(), -self.interval
+        while True:
+            ready = [key.data for key, _ in selector.select(0.1)]
+            self.now += min(time.monotonic() - last, 1.0)
+            last = time.monotonic()
+            lost = [rank for rank in ready if not self.links[rank].read()]
+            for rank, link in self.links.items():
+                while link.inbox:
+                    self.handle(rank, link.inbox.pop(0))
+            if self.rank == 0 and self.done.is_set() and self.finished == self.links.keys():
+                self.released.set()
+                for link in self.links.values():
+                    link.send(released=True)
+            if self.released.is_set():
+                return
+            if lost:
+                self.end(1, diagnosis.dead(lost[0], self.hosts, self.statuses[lost[0]]), lost)
+            if self.failure:  # after a moment: it may only be the echo of another rank's death
+                if self.now > self.failure.setdefault("due", self.now + 0.2 * bool(self.links)):
+                    self.end(self.failure["failed"], self.failure["message"], [])
+            elif self.now - beaten >= self.interval:
+                beaten = self.now
+                self.beat()
+
+    def handle(self, rank: int, message: Message) -> None:
+        self.heard[rank] = self.now
+        if "beat" in message:
+            self.record(rank, Status(**message["beat"]))
+        elif "failed" in message:
+            self.failure = self.failure or message
+        elif "store" in message:
+            self.store_port.put(message["store"])
+        elif "finished" in message:
+            self.finished.add(rank)
+        elif "released" in message:
+            self.released.set()
+        elif "end" in message:
+            own_terminal = self.meeting.place.launcher in ("environment", "nodes")
+            if own_terminal and self.hosts.index(self.hosts[self.rank]) == self.rank:
+                say(message["message"])
+            self.leave(message["end"], message["culprits"])
+
+    def record(self, rank: int, status: Status) -> None:
+        if status.marks != self.statuses[rank].marks or status.debugging:
+            self.moved = self.noticed = self.excused = self.now
+        if status.slow and rank not in self.finished:
+            self.excused = self.now
+        self.statuses[rank] = status
+
+    def beat(self) -> None:
+        still = self.status.marks == self.statuses[self.rank].marks
+        status = diagnosis.observe(self.status, with_stack=still)
+        self.record(self.rank, status)
+        for link in self.links.values():
+            link.send(beat=vars(status if self.rank else replace(status, stack="")))
+        # A rank that froze just after the others last heard of it is named with them, not in their place.
+        if any(self.now - heard > self.timeout for heard in self.heard.values()):
+            quiet = [rank for rank, heard in self.heard.items() if self.now - heard > self.timeout * 0.6]
+            self.end(1, diagnosis.silent(quiet, self.hosts, self.statuses[quiet[0]], self.timeout), quiet)
+        if self.rank:
+            return
+        limit = max(SLOW_WORK, self.timeout)
+        if self.now - self.excused > self.timeout + 2 * self.interval:
+            self.end(1, diagnosis.stuck(self.statuses, self.hosts, self.timeout), [])
+        if self.now - self.moved > limit + 2 * self.interval:
+            self.end(1, diagnosis.stuck(self.statuses, self.hosts, limit), [])
+        slow = [rank for rank, other in self.statuses.items() if other.slow]
+        if slow and self.now - self.noticed > max(self.timeout, 60):
+            self.noticed = self.now
+            print(f"Still {self.statuses[slow[0]].phase} after {self.now - self.moved:.0f} s.", flush=True)
+
+    def end(self, status: int, message: str, culprits: list[int]) -> NoReturn:
+        if self.rank <= 1 or self.hosts.index(self.hosts[self.rank]) == self.rank:
+            # Without rank 0, one rank speaks for each node: it cannot know who else is still heard.
+            say(message + (f"\n{self.epilogue}" if self.epilogue else ""))
+        else:
+            time.sleep(1)  # a launcher may kill the speaker as soon as one rank has left
+        for link in self.links.values() if self.rank == 0 else []:
+            link.send(end=status, message=message, culprits=culprits)
+        self.leave(status, culprits)
+
+    def leave(self, status: int, culprits: list[int]) -> NoReturn:
+        # A frozen rank cannot leave by itself. Its neighbours end it, or else Slurm does.
+        time.sleep(0.5 * bool(culprits))  # its other neighbours should reach the same verdict first
+        for rank in culprits:
+            if self.hosts[rank] == self.hosts[self.rank]:
+                signals.kill_children(self.meeting.members[rank]["pid"])
+                with contextlib.suppress(OSError):
+                    os.kill(self.meeting.members[rank]["pid"], signal.SIGKILL)
+        survivors = [rank for rank in range(len(self.hosts)) if rank not in culprits]
+        alone = {self.hosts[rank] for rank in culprits} - {self.hosts[rank] for rank in survivors}
+        if alone and self.meeting.place.launcher == "srun" and self.rank == survivors[0]:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(["scancel", "--signal=KILL", self.meeting.place.job], timeout=5)
+        signals.exit_now(status)

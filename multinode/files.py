@@ -1,0 +1,61 @@
+"""Reading the files that users write, and writing files that must survive a crash."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from multinode.errors import InputError
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a text file, without a byte-order mark and with Unix line ends."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    line.encode()
+                except UnicodeEncodeError:
+                    raise InputError(f"{path}:{number}: not UTF-8 text. Save the file as UTF-8.") from None
+                yield line
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    return "".join(read_lines(path))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It becomes `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        flush(partial)
+        partial.replace(path)
+        flush(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Force a file's bytes, or a folder's names, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def shipped() -> Path:
+    """The folder with our scripts and configs/: inside the package in a wheel, above it in a checkout."""
+    package = Path(__file__).parent
+    return package / "project" if (package / "project").is_dir() else package.parent
+
+
+def project_file(name: str) -> Path:
+    """The user's own copy of one of those files, beside the running script or here, or else ours."""
+    places = (Path(sys.argv[0]).resolve().parent / name, Path.cwd() / name)
+    return next((path for path in places if path.exists()), shipped() / name)

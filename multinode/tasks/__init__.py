@@ -1,0 +1,87 @@
+"""What is trained: a model, its data and its loss. A task knows nothing of ranks or strategies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+
+if TYPE_CHECKING:  # --help must not wait for torch
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+
+
+@dataclass_transform(kw_only_default=True)
+@dataclass
+class Task:
+    """Subclass this, with the first three methods at least. Annotated fields become flags."""
+
+    unused_parameters: ClassVar[bool] = False  # whether a step may leave some parameters without a gradient
+    perplexity: ClassVar[bool] = False  # whether to report exp(validation loss)
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, kw_only=True)
+
+    def build_model(self) -> nn.Module:
+        raise NotImplementedError
+
+    def datasets(self) -> tuple[Any, Any]:
+        """The training and validation sets: anything with __len__ and __getitem__."""
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        """The mean over the batch, which is on the model's device already."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Download or convert data. Runs once a job, before any other method."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        from torch.utils.data import default_collate
+
+        return default_collate(samples)
+
+    def tokens(self, batch: Any) -> int | None:
+        """How many tokens the loss of this batch is the mean of. None if it is a mean of samples."""
+        return None
+
+    def metrics(self, model: Any, batch: Any) -> dict[str, Tensor]:
+        """More means over a validation batch, such as accuracy. They are weighted as the loss is."""
+        return {}
+
+    def optimizer(self, groups: list[dict[str, Any]], lr: float) -> Optimizer | None:
+        """Your own optimizer over these groups, which carry their weight decay. None for AdamW."""
+        return None
+
+    def blocks(self, model: Any) -> list[nn.Module]:
+        """The parts to shard and to recompute one by one. By default, the entries of its ModuleLists."""
+        from torch import nn
+
+        if isinstance(model, nn.ModuleList):
+            return [block for block in model if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
+        return [block for child in model.children() for block in Task.blocks(self, child)]
+
+    def initialize(self, name: str, module: Any) -> None:
+        """Fill this module's own parameters and buffers, not its children's.
+
+        With this method the model is built in parts, so no process ever has to hold all of it.
+        """
+        raise NotImplementedError
+
+    def flops_per_token(self, parameters: int) -> float | None:
+        """Forward and backward together, for MFU."""
+        return None
+
+    def export(self, weights: dict[str, Tensor], path: Path) -> Path:
+        """Write the trained weights for `multinode export`, and return where they went."""
+        from safetensors.torch import save_file
+
+        path = path if path.suffix == ".safetensors" else path / "model.safetensors"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(weights, path, metadata={"format": "pt"})
+        return path
+
+
+def defines(task: Task | type[Task], method: str) -> bool:
+    """Whether the task has its own version of a method."""
+    return getattr(task if isinstance(task, type) else type(task), method) is not getattr(Task, method)
