@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from multinode.errors import InputError
+from multinode.errors import InputError, JobError
+
+FULL_DISK = "Check the free space and your quota."
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -25,6 +27,15 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def read_text(path: Path) -> str:
     return "".join(read_lines(path))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Give a full disk a sentence, not a traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"cannot write {path}: {error.strerror}. {FULL_DISK}") from None
 
 
 @contextmanager

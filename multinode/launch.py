@@ -34,13 +34,12 @@ def start(argv: list[str] | None = None) -> Launch:
         place = launcher.detect(os.environ)
         settings = settings_module.read(sys.argv[1:] if argv is None else argv)
         flags = settings.flags
-        strategies.check(settings)
         processes = launcher.processes_to_start(place, flags, os.environ)
         planned = None
         if flags.dry_run and place.launcher == "python":
             planned = [f"node{node + 1}" for node in range(flags.nodes or 1) for _ in range(processes)]
         world_size = len(planned) if planned else max(place.world_size, processes)
-        strategies.configure(settings, world_size)
+        strategies.check(settings, world_size)
         settings.fit_batch(world_size)
         if not planned and (processes > 1 or place.launcher == "NODE_RANK"):
             sys.exit(local.run(processes, place))

@@ -12,7 +12,7 @@ from multinode import parsing
 from multinode.cluster import slurm
 from multinode.errors import InputError
 from multinode.flags import FIXED, ONE_LAUNCH, STRATEGY_OPTIONS, Flags
-from multinode.run.folder import RunFolder
+from multinode.run.folder import RESERVED, RunFolder
 from multinode.tasks import Task, loading
 
 
@@ -73,8 +73,8 @@ def read(argv: list[str]) -> Settings:
         raise changed("task", stored["task"], task_name)
     task_class = loading.load(task_name)
     fields = parsing.options(task_class)
-    if clashes := sorted(fields.keys() & known.keys()):
-        raise InputError(f"{task_name}: the field '{clashes[0]}' is a flag already. Rename it, or drop it.")
+    if clashes := sorted(fields.keys() & (known.keys() | RESERVED)):
+        raise InputError(f"{task_name}: the field '{clashes[0]}' has a name that is taken. Rename it.")
     parsing.refuse_unknown(typed, known | fields)
     given |= parsing.parse(typed, fields)
 
@@ -124,7 +124,7 @@ def remembered(
         for name, value in stored.items()
         if name in known and name not in forgotten
     }
-    return values | dict.fromkeys(stored.get("automatic", []), "auto")
+    return values | dict.fromkeys(stored["run"]["automatic"] if stored else [], "auto")
 
 
 def overlay(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed.distributed_c10d as c10d
 
 from multinode.cluster import devices, network, signals
 from multinode.cluster.watchdog import Watchdog
@@ -22,7 +23,8 @@ PATIENCE = timedelta(days=7)
 
 class Job:
     def __init__(self, watchdog: Watchdog, flags: Flags) -> None:
-        self.watchdog, self.mark = watchdog, watchdog.mark
+        self.watchdog = watchdog
+        self.on_mark: Callable[[str], None] | None = None  # for the profiler
         self.rank, self.hosts = watchdog.rank, watchdog.hosts
         self.host, self.world_size = self.hosts[self.rank], len(self.hosts)
         # Lists of ranks, one a node. Nothing says that they are consecutive or equally long.
@@ -37,6 +39,7 @@ class Job:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
         self.device, card = devices.pick(accelerator, self.host, self.local_rank, len(self.node))
         on_gpu = self.device.type == "cuda"
+        os.environ["DS_ACCELERATOR"] = self.device.type  # else DeepSpeed guesses, when it is imported
         self.workers, threads = devices.split_cpus(flags.workers, on_gpu, len(self.node), os.environ)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(threads)
@@ -46,9 +49,12 @@ class Job:
         # Two NCCL communicators on one GPU can deadlock, and Horovod brings its own.
         self.backend = "nccl" if on_gpu and flags.strategy != "horovod" else "gloo"
         store = self.open_store()
+        # The groups that FSDP and DeepSpeed make do not inherit a timeout. They take these.
+        c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = PATIENCE
         dist.init_process_group(self.backend, None, PATIENCE, self.world_size, self.rank, store)
+        watchdog.catch_exceptions()  # again, as torch has just put its own hook there
         # Votes and counts go over gloo, so that they never wait for the GPU.
-        self.group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.group = dist.new_group(backend="gloo")
         self.cards = self.gather(card)
         self.warnings = devices.check(self.cards)
         if self.backend == "nccl":  # NCCL connects on first use: let that be here, where it is timed
@@ -69,6 +75,12 @@ class Job:
             return store
         return dist.TCPStore(address, self.watchdog.store_port.get(), timeout=PATIENCE)
 
+    def mark(self, phase: str, step: int | None = None, slow: bool = False) -> None:
+        """Tell the watchdog what this rank does next. All ranks must mark the same phases, in one order."""
+        self.watchdog.mark(phase, step, slow)
+        if self.on_mark:
+            self.on_mark(phase)
+
     def sum(self, *numbers: float) -> list[float]:
         """Add up each number over all ranks."""
         if self.world_size == 1:
@@ -79,8 +91,9 @@ class Job:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self.group)
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def once(self, work: Callable[[], T]) -> T:

@@ -45,8 +45,9 @@ def in_batch_job() -> bool:
     return job_id() is not None and os.environ.get("ENVIRONMENT") == "BATCH"
 
 
-def restarted() -> bool:
-    return int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+def restarted() -> int:
+    """How many times Slurm has started this job again."""
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def default_run_name() -> str | None:

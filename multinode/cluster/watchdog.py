@@ -39,12 +39,14 @@ class Watchdog:
         self.heard = dict.fromkeys(self.links, 0.0)
         self.finished: set[int] = set()
         self.store_port: queue.SimpleQueue[int] = queue.SimpleQueue()  # rank 0 sends it over these links
-        sys.excepthook = lambda kind, error, trace: self.fail(error)
+        self.catch_exceptions()
         self.thread = threading.Thread(target=self.watch, name="watchdog", daemon=True)
         self.thread.start()
 
+    def catch_exceptions(self) -> None:
+        sys.excepthook = lambda kind, error, trace: self.fail(error)
+
     def mark(self, phase: str, step: int | None = None, slow: bool = False) -> None:
-        """Report progress. Every rank must mark the same phases, in the same order."""
         self.status = Status(self.status.marks + 1, self.status.step if step is None else step, phase, slow)
 
     def fail(self, error: BaseException) -> NoReturn:

@@ -1,0 +1,59 @@
+"""How a run goes on after this job: by a requeue, or by a command that we print."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from multinode.cluster import slurm
+from multinode.errors import JobError
+from multinode.flags import Flags
+
+MOST_STALLS = 3
+SBATCH_FILES = {"vanilla.py": "vanilla.sh", "lightning_train.py": "lightning.sh"}
+SBATCH_OPTIONS = {
+    "--account": "SLURM_JOB_ACCOUNT",
+    "--partition": "SLURM_JOB_PARTITION",
+    "--nodes": "SLURM_JOB_NUM_NODES",
+    "--gpus-per-node": "SLURM_GPUS_PER_NODE",
+    "--ntasks-per-node": "SLURM_NTASKS_PER_NODE",
+}
+
+
+def command(flags: Flags, launcher: str) -> str:
+    script = Path(sys.argv[0])
+    words = [f"--run_name={flags.run_name}", "--resume"]
+    words += [f"--out_dir={flags.out_dir}"] * (flags.out_dir.resolve() != Flags.out_dir.resolve())
+    words += [f"--accelerator={flags.accelerator}"] * (flags.accelerator != "auto")
+    if slurm.in_batch_job() and launcher == "srun" and script.name in SBATCH_FILES:
+        options = [f"{option}={os.environ[name]}" for option, name in SBATCH_OPTIONS.items() if os.environ.get(name)]
+        return shlex.join(["sbatch", *options, str(script.with_name(SBATCH_FILES[script.name])), *words])
+    words += [f"--{name}={value}" for name in ("nodes", "devices") if (value := getattr(flags, name))]
+    before = {"srun": ["srun", "python"], "torchrun": ["torchrun", "..."], "mpirun": ["mpirun", "...", "python"]}
+    return shlex.join([*before.get(launcher, ["python"]), str(script), *words])
+
+
+def requeue() -> str | None:
+    """Put this job back in the queue. Returns the reason if that cannot be done."""
+    if not slurm.in_batch_job():
+        return "only a batch job can be requeued"
+    try:
+        slurm.scontrol("requeue", str(slurm.job_id()))
+    except JobError as error:
+        return str(error)
+    return None
+
+
+def count_stalls(before: dict[str, Any], step: int) -> int:
+    """How many restarts of this job in a row have got no further. `before` is the last one's layout."""
+    # One step is no progress: a job that is signalled while it starts still trains that many.
+    if not slurm.restarted() or before.get("job") != slurm.job_id() or step > before["from_step"] + 1:
+        return 0
+    stalls: int = before["stalls"] + slurm.restarted() - before["restarts"]
+    if stalls >= MOST_STALLS:
+        raise JobError(
+            f"job {slurm.job_id()} was restarted {stalls} times in a row with no progress, and gives up at step "
+            f"{step}. Its time limit must be longer than its start-up plus the warning that --signal asks for."
+        )
+    return stalls

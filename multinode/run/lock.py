@@ -1,0 +1,68 @@
+"""One job to a run. The lock dies with its job, so there is never one to remove by hand."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+
+from multinode.cluster import slurm
+from multinode.errors import InputError
+
+BEAT = 1.0  # seconds
+
+
+class Lock:
+    """The kernel's lock, and a heartbeat for file systems whose locks stop at the node, as Lustre's may."""
+
+    def __init__(self, run: Path) -> None:
+        self.path, self.token, self.host = run / ".lock", uuid.uuid4().hex, socket.gethostname()
+        self.released = threading.Event()
+        self.file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            # Unlike flock(), this kind is not inherited by loader workers, which may outlive a killed rank.
+            fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            busy, proven = False, f" on {self.host} " in self.read()
+        except OSError as error:
+            busy, proven = error.errno in (errno.EACCES, errno.EAGAIN), False
+        if not busy and not proven and (before := self.read()):
+            time.sleep(3 * BEAT)
+            busy = self.read() not in (before, "")
+        if busy:
+            owner = self.read().partition(" |")[0] or "another job"
+            raise InputError(f"the run {run} is in use by {owner}. Stop that, or choose another --run_name.")
+        self.beat()
+        self.thread = threading.Thread(target=self.keep, name="lock", daemon=True)
+        self.thread.start()
+
+    def read(self) -> str:
+        return os.pread(self.file, 1024, 0).decode(errors="replace")  # closing any other handle would unlock it
+
+    def beat(self) -> None:
+        owner = f"job {slurm.job_id()}" if slurm.job_id() else f"process {os.getpid()}"
+        os.pwrite(self.file, f"{owner} on {self.host} | {self.token} {time.time()}".ljust(256).encode(), 0)
+
+    def keep(self) -> None:
+        while not self.released.wait(BEAT):
+            with contextlib.suppress(OSError):
+                self.beat()
+
+    def release(self) -> None:
+        self.released.set()
+        self.thread.join()
+        os.ftruncate(self.file, 0)
+        os.close(self.file)
+
+
+def visible(run: Path, token: str) -> bool:
+    """For the other ranks: whether they see the very folder that rank 0 has locked."""
+    for _ in range(50):  # a network file system may take a moment
+        with contextlib.suppress(OSError):
+            if token.encode() in (run / ".lock").read_bytes():
+                return True
+        time.sleep(0.1)
+    return False

@@ -1,0 +1,161 @@
+"""The bookkeeping that the two scripts share: what is due after a step, logging, saving and finishing."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from multinode.cluster.job import Job
+from multinode.launch import Launch
+from multinode.run import continuing, plan, screen
+from multinode.run.data import Data, Step
+from multinode.run.metrics import Means, Meter, peak_flops
+from multinode.run.opening import Opening
+from multinode.run.profiling import Profiler
+from multinode.run.saving import Saver
+from multinode.run.schedule import Schedule
+from multinode.run.state import State
+from multinode.run.tracking import Tracker
+from multinode.tasks.model import Model
+
+DEV_STEPS = 5
+
+
+class Run:
+    def __init__(self, launch: Launch, job: Job, data: Data, model: Model) -> None:
+        """Find out where the run stands, and print the plan."""
+        self.settings, self.job, self.data, self.model = launch.settings, job, data, model
+        self.flags = flags = launch.settings.flags
+        self.schedule = Schedule(flags, data.sizes[0] / data.global_batch_size)
+        self.opening = Opening(self.settings, job, model, data.sizes)
+        self.folder, self.step = self.opening.folder, self.opening.step  # the steps that are done
+        self.last_step = min(filter(None, [self.schedule.length, flags.stop_after, DEV_STEPS * flags.dev]))
+        self.signal: str | None = None
+        self.idle = flags.dry_run or self.step >= self.last_step  # nothing to train
+        self.command = continuing.command(flags, job.watchdog.meeting.place.launcher)
+        self.say(plan.describe(launch, job, data, model, self.folder.path))
+
+    def begin(self, state: State) -> None:
+        """Resume, if there is anything to resume, and open the logs."""
+        job, flags = self.job, self.flags
+        self.opening.complete(state)
+        self.state, self.saver = state, Saver(self.folder, job, state)
+        if not flags.dev:
+            job.watchdog.epilogue = f"To continue the run: {self.command}"
+        if job.rank == 0:
+            self.tracker = Tracker(flags, self.settings.values(), self.folder.path, self.opening.id)
+            self.progress = screen.Progress(self.step, self.schedule.length)
+        job.sum(0)  # start the clocks together
+        self.profiler = Profiler(job, self.folder.path, self.step, self.last_step) if flags.profile else None
+        self.meter = Meter(job)
+
+    def steps(self) -> Iterator[Step]:
+        return self.data.steps(self.step, self.last_step)
+
+    def record(self, step: Step, loss: Tensor, grad_norm: Tensor) -> None:
+        """Count a step as done. `loss` is this rank's."""
+        self.step, self.signal = step.number, step.signal
+        self.meter.record(step, loss, grad_norm)
+        if self.job.rank == 0:
+            self.progress.bar.update()
+        if self.profiler:
+            self.profiler.advance(self.step, self.stopping)
+
+    def every(self, steps: int) -> bool:
+        return steps > 0 and self.step % steps == 0
+
+    @property
+    def stopping(self) -> bool:
+        return self.step == self.last_step or self.signal is not None
+
+    @property
+    def log_due(self) -> bool:
+        return self.every(self.flags.log_every) or self.stopping or self.flags.dev
+
+    @property
+    def validation_due(self) -> bool:
+        return self.every(self.flags.eval_every) or self.step == self.last_step  # a signal leaves no time
+
+    @property
+    def checkpoint_due(self) -> bool:
+        return self.every(self.flags.checkpoint_every) or self.stopping
+
+    def log(self, **more: float) -> None:
+        meter, size = self.meter, self.data.global_batch_size
+        meter.settle()
+        lr = self.flags.lr * self.schedule.factor(self.step)
+        row = {"loss": meter.loss, "grad_norm": meter.grad_norm, "lr": lr, "samples": self.step * size}
+        row |= meter.speed(size)
+        flops, peak = self.model.task.flops_per_token(self.model.size), peak_flops(self.job.cards[0].name)
+        if flops and peak and self.flags.precision == "bf16":
+            row["mfu"] = flops * row["tokens_per_s"] / (peak * self.job.world_size)
+        if not self.data.counts_tokens:
+            del row["tokens_per_s"]
+        self.write(more | row, complete=not self.validation_due)
+
+    def start_validation(self) -> Means:
+        self.meter.pause()
+        if self.job.world_size > 1 and (buffers := self.state.buffers()):
+            # BatchNorm's statistics differ between ranks. Validate with rank 0's, which are the ones saved.
+            values = self.job.once(lambda: [buffer.values.cpu() for buffer in buffers])
+            for buffer, value in zip(buffers, values, strict=True):
+                buffer.values.copy_(value)
+        return Means()
+
+    def end_validation(self, means: Means) -> None:
+        row = {f"val_{name}": mean for name, mean in means.over_ranks(self.job).items()}
+        if self.model.task.perplexity and row:
+            row["val_perplexity"] = math.exp(min(row["val_loss"], 700))
+        self.write(row, complete=True)
+        self.meter.unpause()
+
+    def write(self, row: dict[str, Any], complete: bool) -> None:
+        if self.job.rank == 0:
+            row = {"step": self.step, **row}
+            self.folder.append(row)
+            self.tracker.log(row, complete)
+            self.progress.show(row)
+
+    def save(self) -> None:
+        self.meter.pause()  # which also ends the job if a loss was not finite
+        self.job.mark("saving", slow=True)
+        # With no gradient the run is probably broken, so its state must not push out a good checkpoint.
+        if self.stopping or not self.meter.zeros:
+            self.saver.save(self.step, keep=0 if self.meter.zeros else self.flags.keep_checkpoints)
+        self.meter.unpause()
+
+    def finish(self) -> None:
+        job, flags = self.job, self.flags
+        job.mark("finishing", slow=True)
+        if not self.idle:
+            self.saver.wait()
+            if job.rank == 0:
+                self.progress.bar.close()
+                self.tracker.close()
+        if self.opening.lock:
+            self.opening.lock.release()
+        if job.rank == 0:
+            screen.say(self.last_words())
+            if flags.dev and not self.idle and not flags.profile:
+                shutil.rmtree(self.folder.path)
+        job.leave()
+
+    def last_words(self) -> str:
+        if self.flags.dry_run:
+            return "Dry run: the flags and the data are in order, and nothing was trained."
+        if self.flags.dev:
+            return f"Dev run: {self.step} steps, a validation and a checkpoint went well."
+        saved = f"step {self.step}, saved in {self.folder.checkpoint(self.step)}"
+        if self.step >= self.schedule.length:
+            return f"Finished at {saved}."
+        if self.signal == "requeue" and self.step < self.last_step:
+            if not (problem := continuing.requeue()):
+                return f"Requeued at {saved}."
+            saved += f", and not requeued ({problem})"
+        return f"Stopped at {saved}.\nTo continue the run: {self.command}"
+
+    def say(self, text: str) -> None:
+        if self.job.rank == 0:
+            screen.say(text)

@@ -1,0 +1,122 @@
+"""Save in the background, so that a crash at any moment leaves the earlier checkpoints whole."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from multinode.cluster.job import Job
+from multinode.errors import JobError
+from multinode.files import FULL_DISK, flush
+from multinode.run import manifest, storage
+from multinode.run.folder import RunFolder
+from multinode.run.state import Part, State
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, job: Job, state: State) -> None:
+        self.folder, self.job, self.state = folder, job, state
+        # On a group that training also uses, the two threads' collectives would interleave and deadlock.
+        self.group = dist.new_group(backend="gloo")
+        self.copies: dict[tuple[str, int], torch.Tensor] = {}  # kept, since fresh memory is slow to touch
+        self.thread: threading.Thread | None = None
+
+    def save(self, step: int, keep: int) -> None:
+        """Copy this rank's share of the state, and return while a thread writes it."""
+        self.wait()
+        parts = self.state.weights() + self.state.optimizer_state()
+        buffers = self.state.buffers() if self.job.rank == 0 else []  # BatchNorm's differ between ranks
+        owners = share_out(self.job.gather([(p.key, p.start, len(p.values)) for p in parts]))
+        parts = [self.copy(part) for part in parts if owners[part.key, part.start] == self.job.rank]
+        buffers = [self.copy(part) for part in buffers]
+        if self.job.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.thread = threading.Thread(target=self.write, args=(step, keep, parts, buffers), daemon=True)
+        self.thread.start()
+
+    def wait(self) -> None:
+        if self.thread:
+            self.thread.join()
+
+    def copy(self, part: Part) -> Part:
+        copy = self.copies.get((part.key, part.start))
+        if copy is None or copy.shape != part.values.shape:
+            copy = torch.empty_like(part.values, device="cpu", pin_memory=part.values.is_cuda)
+            self.copies[part.key, part.start] = copy
+        return part._replace(values=copy.copy_(part.values, non_blocking=True))
+
+    def write(self, step: int, keep: int, parts: list[Part], buffers: list[Part]) -> None:
+        partial = self.folder.saves / f".step_{step}.partial"
+        try:
+            self.together(lambda: refuse_non_finite(parts))
+            self.together(lambda: storage.write(parts + buffers, partial, self.group))
+            ours = partial.glob(f"__{self.job.rank}_*.distcp")
+            shares = self.together(lambda: {file.name: manifest.fingerprint(file) for file in ours})
+            files = {name: entry for share in shares for name, entry in share.items()}
+            self.together(lambda: self.publish(partial, step, files, keep) if self.job.rank == 0 else None)
+        except JobError as error:
+            if self.job.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+                message = f"cannot save step {step} in {self.folder.saves}: {error}"
+                self.job.watchdog.fail(JobError(f"{message} Earlier checkpoints are untouched."))
+            threading.Event().wait()  # until rank 0 ends the job
+        except Exception as error:
+            self.job.watchdog.fail(error)
+
+    def together(self, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result, or on every rank the first failure."""
+        try:
+            result = work()
+        except (OSError, JobError, CheckpointException) as error:
+            result = JobError(reason(error))
+        results: list[Any] = [None] * self.job.world_size
+        dist.all_gather_object(results, result, group=self.group)
+        for result in results:
+            if isinstance(result, JobError):
+                raise result
+        return results
+
+    def publish(self, partial: Path, step: int, files: dict[str, dict[str, int]], keep: int) -> None:
+        files[".metadata"] = manifest.fingerprint(partial / ".metadata")
+        manifest.write(partial, step, self.state.model.tied, files)
+        for path in (partial / manifest.NAME, partial, self.folder.metrics):
+            flush(path)
+        partial.rename(self.folder.checkpoint(step))
+        flush(self.folder.saves)
+        flush(self.folder.path)
+        for old in list(self.folder.checkpoints().values())[:-keep] if keep else []:
+            # Renamed first: half deleted, it must not look like a checkpoint.
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
+
+
+def share_out(held: list[list[tuple[str, int, int]]]) -> dict[tuple[str, int], int]:
+    """Which rank writes each part. Of those that hold the same one, it is the least busy."""
+    holders: dict[tuple[int, str, int], list[int]] = {}
+    for rank, parts in enumerate(held):
+        for key, start, size in parts:
+            holders.setdefault((size, key, start), []).append(rank)
+    load, owners = [0] * len(held), {}
+    for (size, key, start), ranks in sorted(holders.items(), reverse=True):
+        load[owners.setdefault((key, start), min(ranks, key=load.__getitem__))] += size
+    return owners
+
+
+def refuse_non_finite(parts: list[Part]) -> None:
+    for part in parts:
+        if not part.values.sum().isfinite() and not part.values.isfinite().all():  # the sum is quicker
+            raise JobError(f"{part.key} is not finite. Try a lower --lr.")
+
+
+def reason(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    while not isinstance(error, OSError) and error.__context__:  # torch.save hides a full disk
+        error = error.__context__
+    if isinstance(error, OSError):
+        return f"{error.strerror}. {FULL_DISK}"
+    return str(error)

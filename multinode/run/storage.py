@@ -1,0 +1,98 @@
+"""Write and read stretches of tensors as ordinary torch.distributed.checkpoint data."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Size, Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from multinode.run.state import Part
+
+Box = tuple[tuple[int, ...], tuple[int, ...]]  # its first corner, and its size
+
+
+def write(parts: list[Part], folder: Path, group: ProcessGroup) -> None:
+    """All ranks call this together, each with parts that no other has."""
+    writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)  # never touches the GPU
+    dcp.save({}, storage_writer=writer, planner=Saving(parts), process_group=group)
+
+
+def read(parts: list[Part], folder: Path) -> None:
+    """Fill these parts, however the ranks that wrote them had split the tensors."""
+    dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=Loading(parts), no_dist=True)
+
+
+def contents(folder: Path) -> dict[str, Tensor]:
+    """The shape and type of each saved tensor, as a meta tensor."""
+    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    return {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+        for key, entry in entries.items()
+        if isinstance(entry, dcp.TensorStorageMetadata)
+    }
+
+
+def boxes(shape: tuple[int, ...], start: int, end: int) -> Iterator[Box]:
+    """Cut a stretch of flat positions into boxes: the rest of a row, whole rows, and the start of one."""
+    if start < end and not shape:
+        yield (), ()
+    while start < end and shape:
+        row = math.prod(shape[1:])
+        index, column = divmod(start, row)
+        if column == 0 and (rows := (end - start) // row):
+            yield (index, *[0] * len(shape[1:])), (rows, *shape[1:])
+            start += rows * row
+        else:
+            stop = min(row, column + end - start)
+            yield from (((index, *corner), (1, *size)) for corner, size in boxes(shape[1:], column, stop))
+            start += stop - column
+
+
+def views(parts: list[Part]) -> Iterator[tuple[Part, dcp.ChunkStorageMetadata, Tensor]]:
+    for part in parts:
+        done = 0
+        for corner, size in boxes(part.shape, part.start, part.start + len(part.values)):
+            view = part.values[done : done + math.prod(size)].view(size)
+            yield part, dcp.ChunkStorageMetadata(Size(corner), Size(size)), view
+            done += view.numel()
+
+
+class Saving(dcp.DefaultSavePlanner):
+    def __init__(self, parts: list[Part]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.items, self.views = [], {}
+        for part, chunk, view in views(parts):
+            index = MetadataIndex(part.key, chunk.offsets)
+            data = TensorWriteData(chunk, TensorProperties(view.dtype), Size(part.shape))
+            self.items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+            self.views[index] = view
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return dcp.SavePlan(self.items)
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self.views[write_item.index]
+
+
+class Loading(dcp.DefaultLoadPlanner):
+    def __init__(self, parts: list[Part]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.chunks = {MetadataIndex(p.key, chunk.offsets): (chunk, view) for p, chunk, view in views(parts)}
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata
+        saved: dict[str, Any] = self.metadata.state_dict_metadata
+        items = []
+        for index, (chunk, _) in self.chunks.items():
+            items += create_read_items_for_chunk_list(index.fqn, saved[index.fqn], [chunk])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.chunks[index][1]

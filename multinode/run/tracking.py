@@ -1,0 +1,112 @@
+"""Weights & Biases, from rank 0. It runs in a thread, so that nothing it does can hold up or end training."""
+
+import contextlib
+import netrc
+import os
+import queue
+import shlex
+import sys
+import threading
+import urllib.error
+import urllib.parse
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from multinode.flags import Flags
+from multinode.run.screen import say
+
+PATIENCE = 30  # seconds, to connect and again to finish
+
+
+class Tracker:
+    def __init__(self, flags: Flags, config: dict[str, Any], folder: Path, run_id: str) -> None:
+        self.flags, self.config, self.folder, self.run_id = flags, config, folder, run_id
+        self.rows: queue.SimpleQueue[tuple[dict[str, Any], bool] | None] = queue.SimpleQueue()
+        self.imported = threading.Event()
+        self.thread = threading.Thread(target=self.work, name="wandb", daemon=True)
+        if flags.wandb == "disabled" or (flags.wandb == "auto" and os.environ.get("WANDB_MODE") == "disabled"):
+            return
+        self.thread.start()
+        self.imported.wait(PATIENCE)  # a loader worker forked in the middle of an import can deadlock
+
+    def log(self, row: dict[str, Any], complete: bool) -> None:
+        """`complete` says that no other row of this step follows."""
+        if self.thread.is_alive():
+            self.rows.put((row, complete))
+
+    def close(self) -> None:
+        self.rows.put(None)
+        if self.thread.is_alive():
+            self.thread.join(PATIENCE)
+        if self.thread.is_alive():
+            say(f"W&B has not finished after {PATIENCE} s. To send the rest: {self.sync_command('run')}")
+
+    def work(self) -> None:
+        try:
+            hook = sys.excepthook
+            run = self.start()
+            sys.excepthook = hook  # the client's own prints a traceback for any error, on top of our message
+            # After a crash, some steps are trained twice. W&B has them already.
+            mark = self.folder / "wandb" / "last_step"
+            sent = int(mark.read_text() or 0) if mark.exists() else 0
+            while item := self.rows.get():
+                row, complete = item
+                if row["step"] > sent:
+                    run.log(row, step=row["step"], commit=complete)
+                    mark.write_text(str(row["step"]))
+            run.finish()
+        except Exception as error:
+            say(f"Warning: W&B failed, and training goes on without it. metrics.jsonl has everything. {error!r}")
+        finally:
+            self.imported.set()
+
+    def start(self) -> Any:
+        os.environ.setdefault("WANDB_SILENT", "true")
+        import wandb
+
+        self.imported.set()
+
+        def init(mode: Any) -> Any:
+            # Left alone, the client would take over the output streams.
+            settings = wandb.Settings(console="off", init_timeout=PATIENCE / 2, login_timeout=PATIENCE / 2)
+            names: dict[str, Any] = {"entity": flags.entity, "project": flags.project_name, "name": flags.run_name}
+            resume: Any = "allow" if mode == "online" else None
+            return wandb.init(
+                **names, id=self.run_id, dir=self.folder, config=self.config, mode=mode, resume=resume, settings=settings
+            )
+
+        flags = self.flags
+        reason = why_offline(flags.wandb)
+        if not reason:
+            try:
+                run = init("online")
+                say(f"W&B: {run.url}")
+                return run
+            except wandb.Error as error:
+                reason = str(error).partition("\n")[0]
+                wandb.teardown()
+        run = init("offline")
+        say(f"W&B is offline ({reason}). To upload later: {self.sync_command('offline-run')}")
+        return run
+
+    def sync_command(self, prefix: str) -> str:
+        return f"wandb sync {shlex.quote(str(self.folder / 'wandb'))}/{prefix}-*"
+
+
+def why_offline(mode: str) -> str | None:
+    if mode == "offline" or (mode == "auto" and os.environ.get("WANDB_MODE") in ("offline", "dryrun")):
+        return "as asked"
+    url = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+    key = os.environ.get("WANDB_API_KEY")
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        key = key or str(netrc.netrc(os.environ.get("NETRC")).hosts.get(urllib.parse.urlsplit(url).netloc, ""))
+    if not key:  # the client would prompt for one
+        return "no API key; see `wandb login`"
+    try:
+        urllib.request.urlopen(url, timeout=5).close()
+    except urllib.error.HTTPError:
+        pass  # any answer shows a network
+    except OSError:
+        return f"cannot reach {url}"
+    return None

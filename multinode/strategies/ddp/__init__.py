@@ -1,0 +1,14 @@
+"""DistributedDataParallel: every rank holds everything, and the gradients are averaged."""
+
+from typing import Any
+
+from multinode.tasks.model import Model
+
+
+def options(model: Model) -> dict[str, Any]:
+    return {
+        "find_unused_parameters": model.task.unused_parameters,  # else DDP waits for their gradients
+        "gradient_as_bucket_view": True,  # else it holds each gradient twice
+        "broadcast_buffers": False,  # once before each validation is enough
+        "init_sync": False,  # every rank has made the same weights
+    }

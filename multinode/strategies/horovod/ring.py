@@ -1,0 +1,60 @@
+"""The calls to Horovod that both scripts make. It starts here with no MPI and no horovodrun."""
+
+import os
+import threading
+import time
+from typing import Any
+
+import horovod.torch as hvd
+from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+from torch.optim import Optimizer
+
+from multinode.cluster.job import PATIENCE, Job
+from multinode.errors import InputError
+from multinode.strategies import INSTALL
+from multinode.tasks.model import Model
+
+
+def join(job: Job) -> None:
+    """Do horovodrun's work: serve a meeting point from rank 0, and tell each rank its place."""
+    if not hasattr(hvd, "init") or (job.device.type == "cuda" and not hvd.nccl_built()):
+        raise InputError(f"Horovod was not built for this torch, or without NCCL. Run: {INSTALL['horovod']}")
+    address = os.environ["MASTER_ADDR"]
+    server = RendezvousHTTPServer((address, 0), RendezvousHandler, False) if job.rank == 0 else None
+    if server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    across = [ranks[job.local_rank] for ranks in job.nodes if len(ranks) > job.local_rank]
+    told = {
+        "GLOO_RENDEZVOUS_ADDR": address,
+        "GLOO_RENDEZVOUS_PORT": job.once(lambda: server and server.server_address[1]),
+        "GLOO_IFACE": job.interface,
+        "GLOO_TIMEOUT_SECONDS": int(PATIENCE.total_seconds()),
+        "STALL_CHECK_DISABLE": 1,  # the watchdog does that
+        "HOSTNAME": job.host,
+        "RANK": job.rank,
+        "SIZE": job.world_size,
+        "LOCAL_RANK": job.local_rank,
+        "LOCAL_SIZE": len(job.node),
+        "CROSS_RANK": across.index(job.rank),
+        "CROSS_SIZE": len(across),
+    }
+    os.environ.update({f"HOROVOD_{name}": str(value) for name, value in told.items()})
+    hvd.init()
+    job.sum(0)  # everyone is through
+    if server:
+        server.shutdown()
+        server.server_close()
+
+
+def wrap(model: Model, plain: Optimizer) -> Any:
+    # No broadcast_optimizer_state(): on a fresh optimizer it takes a step of its own.
+    passes = (model.flags.global_batch_size or 0) // (model.flags.batch_size * hvd.size())
+    return hvd.DistributedOptimizer(plain, model.named_parameters(), backward_passes_per_step=passes)
+
+
+def wait_for_gradients(optimizer: Any) -> None:
+    # Horovod's own wait keeps Python's global lock, which would silence the watchdog in every rank.
+    for handle, _ in optimizer._handles.values():
+        while handle is not None and not hvd.poll(handle):
+            time.sleep(1e-4)
+    optimizer.synchronize()
