@@ -1,10 +1,10 @@
 """Train a model on any number of GPUs and nodes, with Lightning. The job and the flags are vanilla.py's.
 
-    python lightning_train.py --devices=2                       two processes on this machine
-    sbatch lightning.sh --run_name=second                       2 nodes x 4 GPUs
-    sbatch lightning.sh --run_name=second --resume              go on from the newest checkpoint
-    python lightning_train.py --task=my_task.py --strategy=fsdp your own model, sharded
-    python lightning_train.py --help                            every flag
+python lightning_train.py --devices=2                       two processes on this machine
+sbatch lightning.sh --run_name=second                       2 nodes x 4 GPUs
+sbatch lightning.sh --run_name=second --resume              go on from the newest checkpoint
+python lightning_train.py --task=my_task.py --strategy=fsdp your own model, sharded
+python lightning_train.py --help                            every flag
 """
 
 from multinode import launch
@@ -54,7 +54,7 @@ def main(started: launch.Launch) -> None:
             accumulate_grad_batches=data.accumulation,
             max_epochs=1,  # the loader runs through all of ours
             val_check_interval=data.accumulation,  # after any step, if the callback asks for it
-            num_sanity_val_steps=0,
+            num_sanity_val_steps=-1 if run.baseline_due else 0,  # all of it, for a pretrained model
             inference_mode=False,  # sharded weights that were gathered under it cannot be trained on
             use_distributed_sampler=False,  # each rank's loader has its own share already
             # The callback does these three, in the same format as vanilla.py.
@@ -95,6 +95,10 @@ class Module(L.LightningModule):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # the loader has done that
 
+    def on_train_batch_start(self, item: tuple[Step, Batch], index: int) -> None:
+        step, _ = item
+        self.run.schedule.apply(self.trainer.optimizers[0], step.number)
+
     def training_step(self, item: tuple[Step, Batch]) -> torch.Tensor:
         _, batch = item
         self.run.job.mark("forward")  # lets the watchdog say where a rank is stuck
@@ -106,7 +110,6 @@ class Module(L.LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.run.job.mark("optimizer")
-        self.run.schedule.apply(optimizer, self.run.step + 1)
         # Trainer's gradient_clip_val knows neither FairScale's shards nor Horovod's order, and hides the norm.
         self.strategy.clip_gradients(self.run.flags.grad_clip)
 
@@ -124,7 +127,9 @@ class Bookkeeping(L.Callback):
     def on_fit_start(self, trainer: L.Trainer, module: Any) -> None:
         self.run.begin(module.strategy.make_state())  # loads the checkpoint
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
         run, (step, part) = self.run, batch
         self.step_loss += outputs["loss"]  # which Lightning has divided by the number of batches
         if not part.last:
@@ -142,7 +147,9 @@ class Bookkeeping(L.Callback):
     def on_validation_start(self, trainer: L.Trainer, module: Any) -> None:
         self.means = self.run.start_validation()
 
-    def on_validation_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_validation_batch_end(
+        self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, *_: Any
+    ) -> None:  # type: ignore[override]
         self.means.add(outputs, batch.weight)  # padding has weight 0
 
     def on_validation_end(self, trainer: L.Trainer, module: Any) -> None:

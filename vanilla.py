@@ -1,10 +1,10 @@
 """Train a model on any number of GPUs and nodes, in plain PyTorch.
 
-    python vanilla.py --devices=2                       two processes on this machine
-    sbatch vanilla.sh --run_name=first                  2 nodes x 4 GPUs
-    sbatch vanilla.sh --run_name=first --resume         go on from the newest checkpoint
-    python vanilla.py --task=my_task.py --strategy=fsdp your own model, sharded
-    python vanilla.py --help                            every flag
+python vanilla.py --devices=2                       two processes on this machine
+sbatch vanilla.sh --run_name=first                  2 nodes x 4 GPUs
+sbatch vanilla.sh --run_name=first --resume         go on from the newest checkpoint
+python vanilla.py --task=my_task.py --strategy=fsdp your own model, sharded
+python vanilla.py --help                            every flag
 """
 
 from multinode import launch
@@ -51,6 +51,9 @@ def main(started: launch.Launch) -> None:
 
 
 def train(strategy: Base, run: Run, job: Job) -> None:
+    if run.baseline_due:  # a pretrained model's score before any training
+        validate(strategy, run)
+
     # A step's samples follow from the seed and its number, so a resumed run just starts further on.
     for step in run.steps():
         run.schedule.apply(strategy.optimizer, step.number)

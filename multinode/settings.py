@@ -32,7 +32,7 @@ class Settings:
         return {name: plain(value) for name, value in (vars(self.flags) | fields).items()}
 
     def refuse_change(self, name: str, value: Any) -> None:
-        if self.started and name in self.stored and self.stored[name] != plain(value):
+        if self.started and name in self.stored and differs(self.stored[name], value):
             raise changed(name, self.stored[name], value)
 
     def fit_batch(self, world_size: int) -> None:
@@ -69,7 +69,7 @@ def read(argv: list[str]) -> Settings:
     launch = {"run_name": slurm.default_run_name()} | given
     stored, started = open_run(Flags(**launch))
     task_name = given.get("task", stored.get("task", Flags.task))
-    if started and task_name != stored["task"]:
+    if started and differs(stored["task"], task_name):
         raise changed("task", stored["task"], task_name)
     task_class = loading.load(task_name)
     fields = parsing.options(task_class)
@@ -89,7 +89,7 @@ def read(argv: list[str]) -> Settings:
         task = task_class(**{name: value for name, value in values.items() if name in fields})
     settings = Settings(flags, task, set(given), stored, started, automatic)
     for name in (FIXED | fields.keys()) & given.keys():
-        settings.refuse_change(name, given[name])
+        settings.refuse_change(name, settings.values()[name])
     return settings
 
 
@@ -119,18 +119,30 @@ def remembered(
     forgotten = ONE_LAUNCH - (set() if started else {"init_from"})
     if given.get("strategy", stored.get("strategy")) != stored.get("strategy"):
         forgotten |= STRATEGY_OPTIONS
-    values = {
-        name: Path(value) if known[name].kind is Path and value else value
-        for name, value in stored.items()
-        if name in known and name not in forgotten
-    }
+    values = {name: value for name, value in stored_values(stored, known).items() if name not in forgotten}
     return values | dict.fromkeys(stored["run"]["automatic"] if stored else [], "auto")
+
+
+def stored_values(stored: dict[str, Any], known: dict[str, parsing.Option]) -> dict[str, Any]:
+    """Those flags of a flags.json that are known, in their own types."""
+    values = {name: value for name, value in stored.items() if name in known}
+    return {
+        name: Path(value) if known[name].kind is Path and value else value for name, value in values.items()
+    }
 
 
 def overlay(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
     length = {"max_steps", "epochs"}  # two ways to say one thing, so either replaces both
     dropped = length if length & stronger.keys() else set()
     return {name: value for name, value in weaker.items() if name not in dropped} | stronger
+
+
+def differs(old: Any, new: Any) -> bool:
+    # A path that is gone may be replaced, or a run could never move to another disk or cluster.
+    moved = all(isinstance(path, str) and os.path.isabs(path) for path in (old, new)) and not os.path.exists(
+        old
+    )
+    return old != new and not moved
 
 
 def changed(name: str, old: Any, new: Any) -> InputError:

@@ -17,6 +17,7 @@ OUT_OF_MEMORY = (
     "Out of memory. These help, and leave the curve as it is: a smaller --batch_size with the same "
     "--global_batch_size, --activation_checkpointing, and --strategy=fsdp or deepspeed_stage_3_offload."
 )
+UNUSED = "Some parameters got no gradient. Freeze them, or set unused_parameters = True in the task."
 
 
 @dataclass
@@ -106,4 +107,5 @@ def explain(error: BaseException, who: str, status: Status) -> tuple[int, str]:
     own = [frame for frame in frames if not any(d in frame.filename for d in ("/lib/python", "/multinode/"))]
     line = f", in {own[-1].filename}:{own[-1].lineno}" if own else ""
     message = f"traceback of {who}:\n{trace}multinode: {who} failed at {status}{line}: {text}"
-    return 1, message + f"\n{OUT_OF_MEMORY}" * full
+    unused = "Expected to have finished reduction" in text
+    return 1, message + f"\n{OUT_OF_MEMORY}" * full + f"\n{UNUSED}" * unused

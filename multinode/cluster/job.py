@@ -29,7 +29,8 @@ class Job:
         self.host, self.world_size = self.hosts[self.rank], len(self.hosts)
         # Lists of ranks, one a node. Nothing says that they are consecutive or equally long.
         self.nodes = [
-            [rank for rank, host in enumerate(self.hosts) if host == name] for name in dict.fromkeys(self.hosts)
+            [rank for rank, host in enumerate(self.hosts) if host == name]
+            for name in dict.fromkeys(self.hosts)
         ]
         self.node = next(ranks for ranks in self.nodes if self.rank in ranks)
         self.local_rank = self.node.index(self.rank)

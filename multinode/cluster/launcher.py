@@ -68,7 +68,9 @@ def from_mpirun(env: Mapping[str, str]) -> Place:
     else:
         raise InputError("mpirun does not say where rank 0 is. Add -x MASTER_ADDR=<rank 0's host>.")
     speaks = number(env, "OMPI_COMM_WORLD_LOCAL_RANK") == 0 or rank == 1
-    return Place("mpirun", (rank, 0), world_size, masters, port(env, zlib.crc32(job.encode())), job, [], speaks)
+    return Place(
+        "mpirun", (rank, 0), world_size, masters, port(env, zlib.crc32(job.encode())), job, [], speaks
+    )
 
 
 def from_srun(env: Mapping[str, str]) -> Place:
@@ -79,9 +81,13 @@ def from_srun(env: Mapping[str, str]) -> Place:
     masters, master = list(dict.fromkeys(hosts)), env.get("MASTER_ADDR")
     if master and master != slurm.hostnames(env["SLURM_JOB_NODELIST"])[0]:
         masters = [master]
+    else:  # on some sites, a node has another name on the network that the nodes share
+        masters = [name + env.get("MULTINODE_HOST_SUFFIX", "") for name in masters]
     speaks = number(env, "SLURM_LOCALID") == 0 or rank == 1
     world_size = number(env, "SLURM_STEP_NUM_TASKS")
-    return Place("srun", (rank, 0), world_size, masters, port(env, job + 997 * step), f"{job}.{step}", hosts, speaks)
+    return Place(
+        "srun", (rank, 0), world_size, masters, port(env, job + 997 * step), f"{job}.{step}", hosts, speaks
+    )
 
 
 def port(env: Mapping[str, str], job: int) -> int:

@@ -27,7 +27,9 @@ def matching(pattern: str, names: list[str]) -> list[str]:
     """NCCL's syntax: a list of prefixes. A leading = makes them whole names, and a leading ^ excludes."""
     exclude, pattern = pattern.startswith("^"), pattern.removeprefix("^")
     exact, wanted = pattern.startswith("="), [word for word in pattern.removeprefix("=").split(",") if word]
-    return [name for name in names if any(name == w if exact else name.startswith(w) for w in wanted) != exclude]
+    return [
+        name for name in names if any(name == w if exact else name.startswith(w) for w in wanted) != exclude
+    ]
 
 
 def requested(env: Mapping[str, str], present: dict[str, list[str]]) -> dict[str, list[list[str]]]:

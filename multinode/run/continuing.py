@@ -27,10 +27,16 @@ def command(flags: Flags, launcher: str) -> str:
     words += [f"--out_dir={flags.out_dir}"] * (flags.out_dir.resolve() != Flags.out_dir.resolve())
     words += [f"--accelerator={flags.accelerator}"] * (flags.accelerator != "auto")
     if slurm.in_batch_job() and launcher == "srun" and script.name in SBATCH_FILES:
-        options = [f"{option}={os.environ[name]}" for option, name in SBATCH_OPTIONS.items() if os.environ.get(name)]
+        options = [
+            f"{option}={os.environ[name]}" for option, name in SBATCH_OPTIONS.items() if os.environ.get(name)
+        ]
         return shlex.join(["sbatch", *options, str(script.with_name(SBATCH_FILES[script.name])), *words])
     words += [f"--{name}={value}" for name in ("nodes", "devices") if (value := getattr(flags, name))]
-    before = {"srun": ["srun", "python"], "torchrun": ["torchrun", "..."], "mpirun": ["mpirun", "...", "python"]}
+    before = {
+        "srun": ["srun", "python"],
+        "torchrun": ["torchrun", "..."],
+        "mpirun": ["mpirun", "...", "python"],
+    }
     return shlex.join([*before.get(launcher, ["python"]), str(script), *words])
 
 

@@ -55,7 +55,9 @@ class Data:
         self.sizes = [len(self.train), len(self.val)]
         for rank, sizes in enumerate(job.gather(self.sizes)):
             if sizes != self.sizes and job.rank == 0:
-                raise InputError(f"rank {rank} on {job.hosts[rank]} sees {sizes} samples, and rank 0 {self.sizes}")
+                raise InputError(
+                    f"rank {rank} on {job.hosts[rank]} sees {sizes} samples, and rank 0 {self.sizes}"
+                )
         self.global_batch_size = flags.global_batch_size or flags.batch_size * job.world_size
         self.accumulation = self.global_batch_size // (flags.batch_size * job.world_size)
         count = 2 * self.global_batch_size if flags.dev else flags.eval_samples
@@ -95,7 +97,9 @@ class Data:
 
     def validation_batch(self, number: int) -> Batch:
         first = (number * self.job.world_size + self.job.rank) * self.flags.batch_size
-        return self.collect(self.val, [(i, -1 - i) for i in self.val_indices[first : first + self.flags.batch_size]])
+        return self.collect(
+            self.val, [(i, -1 - i) for i in self.val_indices[first : first + self.flags.batch_size]]
+        )
 
     def collect(self, dataset: Any, wanted: list[tuple[int, int]]) -> Batch:
         samples = []

@@ -9,6 +9,7 @@ from typing import Any
 
 from multinode.errors import InputError
 from multinode.files import read_text, replacing, writing
+from multinode.flags import Flags
 
 FORMAT = 1  # of flags.json and of each checkpoint
 RESERVED = {"run", "versions", "layout"}  # the keys of flags.json that are not flags
@@ -17,7 +18,11 @@ RESERVED = {"run", "versions", "layout"}  # the keys of flags.json that are not 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.flags, self.metrics, self.saves = path / "flags.json", path / "metrics.jsonl", path / "checkpoints"
+        self.flags, self.metrics, self.saves = (
+            path / "flags.json",
+            path / "metrics.jsonl",
+            path / "checkpoints",
+        )
 
     def exists(self) -> bool:
         try:
@@ -63,11 +68,20 @@ class RunFolder:
         for unfinished in self.saves.glob(".*.partial"):
             shutil.rmtree(unfinished)
         with writing(self.metrics), replacing(self.metrics) as partial:
-            partial.write_text("".join(json.dumps(row) + "\n" for row in self.rows() if row["step"] <= step))
+            kept = [row for row in self.rows() if row["step"] <= step] if step else []
+            partial.write_text("".join(json.dumps(row) + "\n" for row in kept))
 
     def append(self, row: dict[str, Any]) -> None:
         with writing(self.metrics), self.metrics.open("a") as file:
             file.write(json.dumps(row) + "\n")
+
+
+def find_run(run: Path) -> RunFolder:
+    """By its path, or by its name under runs/."""
+    for folder in (RunFolder(run), RunFolder(Flags.out_dir / run)):
+        if folder.exists():
+            return folder
+    raise InputError(f"{run} is not a run folder")
 
 
 def refuse_newer(version: int, file: Path) -> None:

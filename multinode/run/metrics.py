@@ -39,7 +39,11 @@ class Meter:
 
     def record(self, step: Step, loss: Tensor, grad_norm: Tensor) -> None:
         self.unread.append((step.number, loss, grad_norm))
-        self.steps, self.tokens, self.waited = self.steps + 1, self.tokens + step.tokens, self.waited + step.waited
+        self.steps, self.tokens, self.waited = (
+            self.steps + 1,
+            self.tokens + step.tokens,
+            self.waited + step.waited,
+        )
         if len(self.unread) >= MOST_UNREAD:
             self.settle()
 
@@ -70,7 +74,9 @@ class Meter:
             )
         else:
             return
-        raise JobError(f"{problem}. That state was not saved. Try a lower --lr or --precision=fp32, and check the data.")
+        raise JobError(
+            f"{problem}. That state was not saved. Try a lower --lr or --precision=fp32, and check the data."
+        )
 
     def peak_memory(self) -> float:
         if self.job.device.type == "cuda":

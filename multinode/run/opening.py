@@ -88,8 +88,20 @@ class Opening:
     def record(self) -> None:
         job = self.job
         layout = {"script": Path(sys.argv[0]).name, "world_size": job.world_size, "nodes": len(job.nodes)}
-        layout |= {"hosts": job.hosts, "device": job.cards[0].name, "backend": job.backend, "job": slurm.job_id()}
+        layout |= {
+            "hosts": job.hosts,
+            "device": job.cards[0].name,
+            "backend": job.backend,
+            "job": slurm.job_id(),
+        }
         layout |= {"from_step": self.step, "restarts": slurm.restarted(), "stalls": self.stalls}
-        about = {"format": FORMAT, "id": self.id, "samples": self.samples, "automatic": self.settings.automatic}
-        self.folder.write(self.settings.values() | {"run": about, "versions": launch.versions(), "layout": layout})
+        about = {
+            "format": FORMAT,
+            "id": self.id,
+            "samples": self.samples,
+            "automatic": self.settings.automatic,
+        }
+        self.folder.write(
+            self.settings.values() | {"run": about, "versions": launch.versions(), "layout": layout}
+        )
         self.folder.go_back_to(self.step)

@@ -42,7 +42,9 @@ class Profiler:
             name, started, label = self.current
             label.__exit__(None, None, None)
             self.seconds[name] += time.perf_counter() - started  # type: ignore[assignment]
-        self.current = (phase, time.perf_counter(), torch.profiler.record_function(phase).__enter__()) if phase else None
+        self.current = (
+            (phase, time.perf_counter(), torch.profiler.record_function(phase).__enter__()) if phase else None
+        )
 
     def report(self, steps: int) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -54,6 +56,8 @@ class Profiler:
         events = [event for event in self.profile.key_averages() if event.key not in self.seconds]
         operators = Counter({event.key[:60]: getattr(event, clock) / 1e6 for event in events})
         for title, entries in (("phase", self.seconds.most_common()), ("operator", operators.most_common(8))):
-            rows = [(name, f"{1000 * seconds / steps:.2f}", f"{seconds / total:.0%}") for name, seconds in entries]
+            rows = [
+                (name, f"{1000 * seconds / steps:.2f}", f"{seconds / total:.0%}") for name, seconds in entries
+            ]
             say(table([(title, "ms a step", "share"), *rows]))
         say(f"That was rank 0, over {steps} steps. The traces in {self.folder} open at ui.perfetto.dev.")

@@ -20,7 +20,9 @@ def newest(folder: RunFolder, job: Job | None = None) -> tuple[int, dict[Path, s
     """The step of the newest whole checkpoint (0 with none at all), and what is wrong with newer ones."""
     damaged = {}
     for step, path in reversed((job.once(folder.checkpoints) if job else folder.checkpoints()).items()):
-        found = job.gather(manifest.damage(path, job.rank, job.world_size)) if job else [manifest.damage(path)]
+        found = (
+            job.gather(manifest.damage(path, job.rank, job.world_size)) if job else [manifest.damage(path)]
+        )
         if not any(found):
             return step, damaged
         damaged[path] = next(filter(None, found))
@@ -104,7 +106,9 @@ def read_weights(checkpoint: Path) -> dict[str, Tensor]:
     weights = {name: torch.empty_like(tensor, device="cpu") for name, tensor in saved.items()}
     storage.read([whole(f"model.{name}", tensor) for name, tensor in weights.items()], checkpoint)
     # Copies, because safetensors holds no tensor under two names, and load_state_dict() wants both.
-    return weights | {name: weights[first].clone() for name, first in manifest.read(checkpoint)["tied"].items()}
+    return weights | {
+        name: weights[first].clone() for name, first in manifest.read(checkpoint)["tied"].items()
+    }
 
 
 def model_part(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:

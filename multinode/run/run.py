@@ -64,7 +64,7 @@ class Run:
             self.profiler.advance(self.step, self.stopping)
 
     def every(self, steps: int) -> bool:
-        return steps > 0 and self.step % steps == 0
+        return steps > 0 and self.step > 0 and self.step % steps == 0
 
     @property
     def stopping(self) -> bool:
@@ -77,6 +77,10 @@ class Run:
     @property
     def validation_due(self) -> bool:
         return self.every(self.flags.eval_every) or self.step == self.last_step  # a signal leaves no time
+
+    @property
+    def baseline_due(self) -> bool:
+        return self.step == 0 and self.model.task.pretrained
 
     @property
     def checkpoint_due(self) -> bool:

@@ -22,7 +22,9 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 class Progress:
     def __init__(self, done: int, length: int) -> None:
         self.length = length
-        self.bar = tqdm(initial=done, total=length, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True)
+        self.bar = tqdm(
+            initial=done, total=length, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True
+        )
 
     def show(self, row: dict[str, Any]) -> None:
         head = f"step {row['step']}/{self.length}"
@@ -31,7 +33,9 @@ class Progress:
             return
         unit = "tokens" if "tokens_per_s" in row else "samples"
         text = f"loss {row['loss']:.4f}  grad_norm {row['grad_norm']:.3f}  lr {row['lr']:.2e}"
-        text += f"  {row[f'{unit}_per_s']:,.0f} {unit}/s" + (f"  MFU {row['mfu']:.1%}" if "mfu" in row else "")
+        text += f"  {row[f'{unit}_per_s']:,.0f} {unit}/s" + (
+            f"  MFU {row['mfu']:.1%}" if "mfu" in row else ""
+        )
         if self.bar.disable:
             say(f"{head}  {text}  {row['step_ms']:.0f} ms/step")
         else:

@@ -82,7 +82,9 @@ class State:
                     number = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
                     parts.append(whole(f"number.{key}", number))
                 elif value is not None:
-                    raise InputError(f"cannot save the optimizer's '{field}', which is a {type(value).__name__}")
+                    raise InputError(
+                        f"cannot save the optimizer's '{field}', which is a {type(value).__name__}"
+                    )
         return parts
 
     def make_optimizer_state(self, saved: Mapping[str, Tensor]) -> list[Part]:

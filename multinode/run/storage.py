@@ -1,6 +1,7 @@
 """Write and read stretches of tensors as ordinary torch.distributed.checkpoint data."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ def write(parts: list[Part], folder: Path, group: ProcessGroup) -> None:
 
 def read(parts: list[Part], folder: Path) -> None:
     """Fill these parts, however the ranks that wrote them had split the tensors."""
+    warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # each rank reads by itself
     dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=Loading(parts), no_dist=True)
 
 

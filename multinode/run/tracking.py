@@ -25,7 +25,9 @@ class Tracker:
         self.rows: queue.SimpleQueue[tuple[dict[str, Any], bool] | None] = queue.SimpleQueue()
         self.imported = threading.Event()
         self.thread = threading.Thread(target=self.work, name="wandb", daemon=True)
-        if flags.wandb == "disabled" or (flags.wandb == "auto" and os.environ.get("WANDB_MODE") == "disabled"):
+        if flags.wandb == "disabled" or (
+            flags.wandb == "auto" and os.environ.get("WANDB_MODE") == "disabled"
+        ):
             return
         self.thread.start()
         self.imported.wait(PATIENCE)  # a loader worker forked in the middle of an import can deadlock
@@ -49,7 +51,7 @@ class Tracker:
             sys.excepthook = hook  # the client's own prints a traceback for any error, on top of our message
             # After a crash, some steps are trained twice. W&B has them already.
             mark = self.folder / "wandb" / "last_step"
-            sent = int(mark.read_text() or 0) if mark.exists() else 0
+            sent = int(mark.read_text() or 0) if mark.exists() else -1
             while item := self.rows.get():
                 row, complete = item
                 if row["step"] > sent:
@@ -57,7 +59,9 @@ class Tracker:
                     mark.write_text(str(row["step"]))
             run.finish()
         except Exception as error:
-            say(f"Warning: W&B failed, and training goes on without it. metrics.jsonl has everything. {error!r}")
+            say(
+                f"Warning: W&B failed, and training goes on without it. metrics.jsonl has everything. {error!r}"
+            )
         finally:
             self.imported.set()
 
@@ -70,10 +74,20 @@ class Tracker:
         def init(mode: Any) -> Any:
             # Left alone, the client would take over the output streams.
             settings = wandb.Settings(console="off", init_timeout=PATIENCE / 2, login_timeout=PATIENCE / 2)
-            names: dict[str, Any] = {"entity": flags.entity, "project": flags.project_name, "name": flags.run_name}
+            names: dict[str, Any] = {
+                "entity": flags.entity,
+                "project": flags.project_name,
+                "name": flags.run_name,
+            }
             resume: Any = "allow" if mode == "online" else None
             return wandb.init(
-                **names, id=self.run_id, dir=self.folder, config=self.config, mode=mode, resume=resume, settings=settings
+                **names,
+                id=self.run_id,
+                dir=self.folder,
+                config=self.config,
+                mode=mode,
+                resume=resume,
+                settings=settings,
             )
 
         flags = self.flags
@@ -100,7 +114,9 @@ def why_offline(mode: str) -> str | None:
     url = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
     key = os.environ.get("WANDB_API_KEY")
     with contextlib.suppress(OSError, netrc.NetrcParseError):
-        key = key or str(netrc.netrc(os.environ.get("NETRC")).hosts.get(urllib.parse.urlsplit(url).netloc, ""))
+        key = key or str(
+            netrc.netrc(os.environ.get("NETRC")).hosts.get(urllib.parse.urlsplit(url).netloc, "")
+        )
     if not key:  # the client would prompt for one
         return "no API key; see `wandb login`"
     try:

@@ -41,7 +41,9 @@ def settle(launch: Launch, job: Job, model: Model) -> None:
         raise InputError(f"--precision=bf16 needs an A100 or newer, and this is a {lacking[0]}")
 
     counts = Counter(launch.hosts)
-    sizes = state_bytes(model.trainable, model.size - model.trainable, len(launch.hosts), min(counts.values()))
+    sizes = state_bytes(
+        model.trainable, model.size - model.trainable, len(launch.hosts), min(counts.values())
+    )
     if flags.strategy == "auto":
         memory = min(card.memory for card in job.cards)
         fits = sizes["ddp"] <= ROOM * memory or len(launch.hosts) == 1 or model.task.unused_parameters
@@ -62,7 +64,9 @@ def settle(launch: Launch, job: Job, model: Model) -> None:
 
 def refuse_different_weights(job: Job, model: Model) -> None:
     """No strategy sends the initial weights around, since each rank makes the same ones from the seed."""
-    sums = job.gather(torch.stack([weight.detach().flatten()[:1024].abs().sum() for weight in model.parameters()]))
+    sums = job.gather(
+        torch.stack([weight.detach().flatten()[:1024].abs().sum() for weight in model.parameters()])
+    )
     for rank, theirs in enumerate(sums):
         if not torch.allclose(theirs, sums[0], rtol=1e-6, equal_nan=True):
             raise InputError(

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
+from multinode.files import replacing
+
 if TYPE_CHECKING:  # --help must not wait for torch
     from torch import Tensor, nn
     from torch.optim import Optimizer
@@ -18,6 +20,7 @@ class Task:
 
     unused_parameters: ClassVar[bool] = False  # whether a step may leave some parameters without a gradient
     perplexity: ClassVar[bool] = False  # whether to report exp(validation loss)
+    pretrained: ClassVar[bool] = False  # whether to validate before the first step too, as step 0
 
     def __init_subclass__(cls) -> None:
         dataclass(cls, kw_only=True)
@@ -78,7 +81,8 @@ class Task:
 
         path = path if path.suffix == ".safetensors" else path / "model.safetensors"
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(weights, path, metadata={"format": "pt"})
+        with replacing(path) as partial:
+            save_file(weights, partial, metadata={"format": "pt"})
         return path
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from multinode.errors import InputError, JobError
 from multinode.tasks import Task, defines
 
-BUILT_IN = ("gpt", "images", "hf")
+BUILT_IN = {"gpt": "numpy", "images": "pillow scikit-learn", "hf": "transformers"}  # and what they need
 
 
 def locate(task: str) -> str:
@@ -26,8 +26,7 @@ def load(task: str) -> type[Task]:
         try:
             module = importlib.import_module(f"multinode.tasks.{task}")
         except ModuleNotFoundError as error:
-            packages = "transformers" if task == "hf" else "pillow scikit-learn"
-            raise InputError(f"--task={task} needs {error.name}: pip install {packages}") from None
+            raise InputError(f"--task={task} needs {error.name}: pip install {BUILT_IN[task]}") from None
     else:
         path = Path(task)
         if not path.is_file() or path.suffix.lower() != ".py":

@@ -123,7 +123,9 @@ class Model(nn.Module):
         blanks = {}
         for key, tensor in own().items():
             if tensor.is_meta:
-                blank = torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 0).to(tensor.dtype)
+                blank = torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 0).to(
+                    tensor.dtype
+                )
                 if isinstance(tensor, nn.Parameter):
                     blank = nn.Parameter(blank, tensor.requires_grad)
                 torch.utils.swap_tensors(tensor, blank)  # unlike to_empty(), this keeps tied weights tied
@@ -138,7 +140,9 @@ class Model(nn.Module):
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         flags = self.flags
-        groups: list[dict[str, Any]] = [{"params": [], "weight_decay": rate} for rate in (flags.weight_decay, 0.0)]
+        groups: list[dict[str, Any]] = [
+            {"params": [], "weight_decay": rate} for rate in (flags.weight_decay, 0.0)
+        ]
         for name, weight in self.net.named_parameters():
             if weight.requires_grad:  # by the noted shape: under ZeRO-3 every weight looks like a vector
                 groups[len(self.shapes[name]) < 2]["params"].append(weight)

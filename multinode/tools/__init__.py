@@ -1,0 +1,45 @@
+"""The multinode command. Each tool is imported only when it is used, since some need torch."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+from multinode.errors import JobError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="multinode", description="Tools around the two training scripts.")
+    tools = parser.add_subparsers(dest="tool", required=True)
+
+    def tool(name: str, about: str) -> argparse.ArgumentParser:
+        return tools.add_parser(name, help=about, description=about, allow_abbrev=False)
+
+    new = tool("new", "write the scripts, the configs and a task.py of your own into a folder")
+    new.add_argument("folder", type=Path)
+
+    doctor = tool("doctor", "check the installation, and under srun the allocation too")
+    doctor.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
+
+    compare = tool("compare", "train briefly under several cells; all other flags go to the scripts")
+    compare.add_argument("--cells", help="such as vanilla:fsdp,lightning:ddp, or fsdp for both; else all ten")
+    compare.add_argument("--nodes", help="node counts to try inside an allocation, such as 1,2,4; else all")
+    compare.add_argument("--steps", type=int, default=20, help="for each cell (default: 20)")
+
+    plot = tool("plot", "draw the loss, validation, learning rate and throughput of some runs")
+    plot.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    plot.add_argument("--output", "-o", type=Path, default=Path("curves.png"), help="default: curves.png")
+
+    export = tool("export", "write a run's newest weights for use without this project")
+    export.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
+    export.add_argument("--output", "-o", type=Path, help="a .safetensors file or a folder; else in the run")
+
+    known, rest = parser.parse_known_args()
+    arguments = (
+        vars(known) | {"training_flags": rest} if known.tool == "compare" else vars(parser.parse_args())
+    )
+    try:
+        importlib.import_module(f"multinode.tools.{arguments.pop('tool')}").main(**arguments)
+    except (JobError, OSError) as error:
+        print(f"multinode: {error}", file=sys.stderr)
+        sys.exit(getattr(error, "status", 2))

@@ -1,11 +1,14 @@
 """DistributedDataParallel: every rank holds everything, and the gradients are averaged."""
 
+import warnings
 from typing import Any
 
 from multinode.tasks.model import Model
 
 
 def options(model: Model) -> dict[str, Any]:
+    # torch 2.13 has a new name for this argument, which 2.11 does not know.
+    warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
     return {
         "find_unused_parameters": model.task.unused_parameters,  # else DDP waits for their gradients
         "gradient_as_bucket_view": True,  # else it holds each gradient twice

@@ -43,7 +43,9 @@ def read(flags: Flags) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise InputError(f"{path}: {twice[0]} is set twice")
-        return {key: value for key, value in pairs if value != "auto"}  # Hugging Face's "take it from the flags"
+        return {
+            key: value for key, value in pairs if value != "auto"
+        }  # Hugging Face's "take it from the flags"
 
     try:
         config = json.loads(read_text(path), object_pairs_hook=section)
@@ -81,7 +83,9 @@ def adopt(settings: Settings, world_size: int) -> None:
         entry = f"{key}={json.dumps(lookup(config, key))}"
         value = options[name].parse(parsing.Typed(str(value), f"{path}: {key} stands for "))
         if name in sources and getattr(flags, name) != value:
-            raise InputError(f"{path}: {entry} contradicts {sources[name]}. Drop one, or write \"auto\" in the file.")
+            raise InputError(
+                f'{path}: {entry} contradicts {sources[name]}. Drop one, or write "auto" in the file.'
+            )
         sources.setdefault(name, entry)
         setattr(flags, name, value)
 
@@ -103,21 +107,27 @@ def adopt(settings: Settings, world_size: int) -> None:
 
 def refuse_unsupported(config: dict[str, Any], flags: Flags) -> None:
     path, stage, strategy = path_of(flags), config[ZERO]["stage"], flags.strategy
-    offload = lookup(config, f"{ZERO}.offload_optimizer.device") or ("cpu" if config[ZERO].get("cpu_offload") else "none")
+    offload = lookup(config, f"{ZERO}.offload_optimizer.device") or (
+        "cpu" if config[ZERO].get("cpu_offload") else "none"
+    )
     devices = (offload, lookup(config, f"{ZERO}.offload_param.device"))
     optimizer = str(lookup(config, "optimizer.type") or "AdamW")
     problems = {
         f"{ZERO}.stage={stage!r} is not 1, 2 or 3. Without ZeRO, use --strategy=ddp.": stage not in (1, 2, 3),
-        f"{ZERO}.stage={stage} contradicts --strategy={strategy}": "stage" in strategy and f"_{stage}" not in strategy,
+        f"{ZERO}.stage={stage} contradicts --strategy={strategy}": "stage" in strategy
+        and f"_{stage}" not in strategy,
         f"offload_optimizer.device={offload} contradicts --strategy={strategy}": (
             "stage" in strategy and (offload == "cpu") != strategy.endswith("offload")
         ),
         f"--hybrid_shard needs stage 3, and this is stage {stage}": flags.hybrid_shard and stage != 3,
-        "fp16 and amp are not supported: use bf16": lookup(config, "fp16.enabled") or lookup(config, "amp.enabled"),
+        "fp16 and amp are not supported: use bf16": lookup(config, "fp16.enabled")
+        or lookup(config, "amp.enabled"),
         "offloading to nvme is not supported: use cpu": "nvme" in devices,
-        "offload_optimizer.ratio is not supported": lookup(config, f"{ZERO}.offload_optimizer.ratio") not in (None, 1),
+        "offload_optimizer.ratio is not supported": lookup(config, f"{ZERO}.offload_optimizer.ratio")
+        not in (None, 1),
         f"optimizer.type={optimizer} is not AdamW. For another, give the task an optimizer() method.": (
-            optimizer.lower() not in ("adam", "adamw") or lookup(config, "optimizer.params.adam_w_mode") is False
+            optimizer.lower() not in ("adam", "adamw")
+            or lookup(config, "optimizer.params.adam_w_mode") is False
         ),
     }
     for problem, present in problems.items():

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,8 +24,13 @@ from multinode.tasks.model import Model
 def join(job: Job, flags: Flags) -> dict[str, Any]:
     """Point DeepSpeed at the job's process group, and return its whole configuration."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
+    )  # its own calls
     # It takes LOCAL_RANK for the index of the GPU, which is wrong when the launcher shows us just one.
-    os.environ.update(RANK=str(job.rank), WORLD_SIZE=str(job.world_size), LOCAL_RANK=str(job.device.index or 0))
+    os.environ.update(
+        RANK=str(job.rank), WORLD_SIZE=str(job.world_size), LOCAL_RANK=str(job.device.index or 0)
+    )
     # Without a GPU it would compile this for minutes, though only inference uses it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(job.backend, auto_mpi_discovery=False, dist_init_required=False)
@@ -34,13 +40,19 @@ def join(job: Job, flags: Flags) -> dict[str, Any]:
     config["train_batch_size"] = flags.global_batch_size
     config["gradient_clipping"] = flags.grad_clip
     config["zero_allow_untested_optimizer"] = True
-    config["zero_force_ds_cpu_optimizer"] = False  # its own takes minutes to compile, and torch's is fused too
+    config["zero_force_ds_cpu_optimizer"] = (
+        False  # its own takes minutes to compile, and torch's is fused too
+    )
     if flags.hybrid_shard:
         if sum(job.nodes, []) != list(range(job.world_size)):
-            raise InputError("--hybrid_shard under DeepSpeed needs consecutive ranks on a node: --distribution=block")
+            raise InputError(
+                "--hybrid_shard under DeepSpeed needs consecutive ranks on a node: --distribution=block"
+            )
         size = config[files.ZERO].setdefault("zero_hpz_partition_size", len(job.node))
         if size != len(job.node):
-            raise InputError(f"zero_hpz_partition_size={size} contradicts --hybrid_shard, with {len(job.node)} ranks a node")
+            raise InputError(
+                f"zero_hpz_partition_size={size} contradicts --hybrid_shard, with {len(job.node)} ranks a node"
+            )
     try:
         DeepSpeedConfig(dict(config))
     except (ValueError, AssertionError) as error:
@@ -55,7 +67,9 @@ def build(model: Model, job: Job, config: dict[str, Any]) -> None:
     def shard(part: nn.Module) -> None:
         # Not `with zero.Init():`, under which weights are empty and the task's initialisation does nothing.
         node = groups._ZERO_PARAM_INTRA_PARALLEL_GROUP  # hpZ's, which may be made only once
-        deepspeed.zero.Init(part, config_dict_or_path=config, dtype=torch.float32, zero_param_parallel_group=node)
+        deepspeed.zero.Init(
+            part, config_dict_or_path=config, dtype=torch.float32, zero_param_parallel_group=node
+        )
 
     model.materialize(job.device, shard if config[files.ZERO]["stage"] == 3 else None)
 

@@ -13,7 +13,9 @@ from multinode.tasks.model import Model
 def shard(model: Model, job: Job) -> None:
     """Make the weights block by block, so that no process ever holds the whole model."""
     if scalars := [name for name, shape in model.shapes.items() if not shape]:
-        raise InputError(f"--strategy=fsdp cannot shard the scalar parameter {scalars[0]}: give it shape (1,)")
+        raise InputError(
+            f"--strategy=fsdp cannot shard the scalar parameter {scalars[0]}: give it shape (1,)"
+        )
     if model.flags.hybrid_shard:  # a row of the mesh is a node
         mesh = DeviceMesh(job.device.type, job.nodes, mesh_dim_names=("replicate", "shard"))
     else:
@@ -22,7 +24,6 @@ def shard(model: Model, job: Job) -> None:
     # The inputs are left to autocast: FSDP would also round targets and positions.
     dtype = torch.bfloat16 if model.flags.precision == "bf16" else None
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-
 
     def shard_part(part: nn.Module) -> None:
         for module in part.modules() if dtype else []:  # BatchNorm's weights must match its statistics

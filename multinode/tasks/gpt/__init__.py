@@ -44,7 +44,9 @@ class GPTTask(Task):
     def build_model(self) -> nn.Module:
         from multinode.tasks.gpt.model import GPT
 
-        return GPT(self.vocab_size, self.seq_len, self.layers, self.heads, self.width, self.dropout, self.bias)
+        return GPT(
+            self.vocab_size, self.seq_len, self.layers, self.heads, self.width, self.dropout, self.bias
+        )
 
     def initialize(self, name: str, module: nn.Module) -> None:
         from multinode.tasks.gpt.model import initialize

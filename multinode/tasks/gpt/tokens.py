@@ -4,7 +4,6 @@ import bisect
 import codecs
 import functools
 import itertools
-import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -60,8 +59,7 @@ def load(data: Path | None, seq_len: int, vocab: int) -> tuple[Windows, Windows]
                 raise InputError(f"{pair[name]} has an odd number of bytes, so it is not uint16 tokens")
         train, val = (Windows([pair[name]], "<u2", (0, 1), seq_len, vocab) for name in ("train", "val"))
     else:
-        source = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-        files = [plain_text(file) for file in (corpus.find_files(data) if data else source)]
+        files = [plain_text(file) for file in corpus.find_text(data)]
         train, val = (Windows(files, "u1", part, seq_len, vocab) for part in ((0, 0.9), (0.9, 1)))
     for name, windows in (("training", train), ("validation", val)):
         tokens = windows.end - windows.first

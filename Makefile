@@ -1,0 +1,41 @@
+# Each target sets up .venv if it has to. The site file comes first: on Snellius it loads the modules.
+SHELL := bash
+PYTHON ?= python3
+SITE := source configs/site.sh &&
+PYTEST := $(SITE) .venv/bin/python -m pytest --numprocesses=2 --dist=worksteal
+
+.PHONY: demo install horovod test quick matrix lint test-tools
+
+demo: install
+	$(SITE) .venv/bin/python vanilla.py --config=configs/runs/demo.yaml --devices=2 --accelerator=cpu
+
+install: .venv/installed
+
+.venv/installed: requirements.txt pyproject.toml
+	$(SITE) { test -x .venv/bin/python || $(PYTHON) -m venv .venv; }
+	$(SITE) .venv/bin/python -m pip install $${TORCH_INDEX:+--index-url=$$TORCH_INDEX} $$(grep ^torch requirements.txt)
+	$(SITE) .venv/bin/python -m pip install -r requirements.txt
+	touch $@
+
+# Into the active virtual environment, if there is one.
+horovod: $(if $(VIRTUAL_ENV),,install)
+	$(SITE) bash multinode/strategies/horovod/build.sh "$$VIRTUAL_ENV/bin/python"
+
+# Where Horovod cannot be compiled, its tests skip and say so. In CI, a skip fails.
+test-tools: install
+	-$(SITE) bash multinode/strategies/horovod/build.sh .venv/bin/python
+
+test: test-tools
+	$(PYTEST) -m "not matrix"
+
+quick: install
+	$(PYTEST) -m quick
+
+matrix: test-tools
+	$(PYTEST)
+
+lint: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	$(SITE) .venv/bin/mypy
+	.venv/bin/shellcheck .ci/run tests/minicluster $$(git ls-files '*.sh')

@@ -1,0 +1,5 @@
+"""python -m multinode is the multinode command."""
+
+from multinode.tools import main
+
+main()

@@ -1,0 +1,108 @@
+"""multinode doctor: check the installation, and under a launcher the allocation too.
+
+Its output gets pasted into tickets, so it shows only the variables that are listed here.
+"""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from typing import Any
+
+from multinode import launch, strategies
+from multinode.cluster import launcher, meeting, slurm
+from multinode.cluster.watchdog import Watchdog
+from multinode.errors import JobError
+from multinode.flags import Flags
+from multinode.run.screen import say, table
+
+SHOWN = r"(NCCL|GLOO)_SOCKET_IFNAME|NCCL_(DEBUG|IB_DISABLE|IB_HCA|P2P_DISABLE|NET|NET_GDR_LEVEL|CROSS_NIC)"
+SHOWN += r"|MASTER_(ADDR|PORT)|WORLD_SIZE|CUDA_VISIBLE_DEVICES|MULTINODE_SITE|LOADEDMODULES"
+SHOWN += r"|SLURM_(CLUSTER_NAME|JOB_ID|JOB_PARTITION|JOB_NODELIST|CPUS_PER_TASK)"
+TIMEOUT = 30  # seconds
+
+
+def main(accelerator: Any) -> None:
+    place = launcher.detect(os.environ)
+    if place.launcher in ("python", "NODE_RANK"):
+        problems = installation(accelerator, imports=True)
+        say("To test the network as well, run `srun multinode doctor` inside an allocation.")
+    else:
+        card = {"flags": {}, "versions": launch.versions(), "script": "doctor"}
+        watchdog = Watchdog(meeting.meet(place, card, TIMEOUT), TIMEOUT)
+        problems = installation(accelerator, imports=False) if watchdog.rank == 0 else []
+        launch.refuse_disagreement(watchdog.meeting.members)
+
+        import torch
+
+        from multinode.tools import allocation
+
+        # Without its GPUs, the allocation's network is still worth testing.
+        problems += allocation.test(
+            watchdog, Flags(accelerator=accelerator if torch.cuda.is_available() else "cpu")
+        )
+    if place.leads and problems:
+        raise JobError("\nmultinode: ".join(problems))
+    if place.leads:
+        say("No problem found.")
+
+
+def installation(accelerator: str, imports: bool) -> list[str]:
+    """Print what is installed, and return what is wrong with it."""
+    import torch
+
+    nvcc = first_match(["nvcc", "--version"], r"release (\d+\.\d+)")
+    driver = first_match(["nvidia-smi"], r"CUDA Version: *(\d+\.\d+)")
+    cuda = f"torch: {torch.version.cuda or 'none'}; nvcc: {nvcc or 'none'}; driver: {driver or 'none'}"
+    rows = [("host", socket.gethostname()), *launch.versions().items(), ("CUDA", cuda)]
+    rows += [("GPUs", str(torch.cuda.device_count()))]
+    rows += [(name, verdict(name, imports)) for name in ("ddp", "fsdp", *strategies.INSTALL)]
+    rows += [(name, value) for name, value in sorted(os.environ.items()) if re.fullmatch(SHOWN, name)]
+    say(table(rows))
+    if accelerator == "cpu":
+        return []
+    problems = cuda_problems(torch.version.cuda, nvcc, driver)
+    wanted = accelerator == "cuda" or (slurm.is_task(os.environ) and slurm.gpus_allocated(os.environ))
+    if wanted and not torch.cuda.is_available():
+        problems.append("GPUs were asked for, but torch cannot use one.")
+    return problems
+
+
+def cuda_problems(torch: str | None, nvcc: str | None, driver: str | None) -> list[str]:
+    """Each argument is a CUDA version. Only the major ones have to agree."""
+    if not torch:
+        return ["There is a GPU driver, but this torch is built without CUDA."] * bool(driver)
+    problems = []
+    if driver and int(float(driver)) < int(float(torch)):
+        problems.append(
+            f"torch needs CUDA {torch}, and the driver has {driver}. Install a torch built for that."
+        )
+    if nvcc and int(float(nvcc)) != int(float(torch)):
+        problems.append(
+            f"torch is built for CUDA {torch}, and nvcc is {nvcc}, so DeepSpeed and Horovod cannot compile. "
+            "Load a CUDA module that matches, or install a torch that does."
+        )
+    return problems
+
+
+def verdict(strategy: str, imports: bool) -> str:
+    if problem := strategies.missing(strategy):
+        return f"cannot run: {problem}"
+    if not imports or strategy not in strategies.INSTALL:
+        return "can run" if imports else "installed"
+    # In a process of its own, since a library that was compiled against another torch may crash.
+    code = f"import multinode.strategies.{strategy}.vanilla" + "; from horovod.torch import init" * (
+        strategy == "horovod"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    last = done.stderr.strip().rpartition("\n")[2]
+    return f"cannot run: {last}. Try: {strategies.INSTALL[strategy]}" if done.returncode else "can run"
+
+
+def first_match(command: list[str], pattern: str) -> str | None:
+    try:
+        found = re.search(pattern, subprocess.run(command, capture_output=True, text=True, timeout=10).stdout)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return found[1] if found else None

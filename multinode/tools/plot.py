@@ -1,0 +1,40 @@
+"""multinode plot: the curves of some runs, as one picture."""
+
+from pathlib import Path
+
+from multinode.errors import InputError
+from multinode.run.folder import find_run
+
+
+def main(runs: list[Path], output: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ModuleNotFoundError:
+        raise InputError("plotting needs matplotlib: pip install matplotlib") from None
+
+    histories = {folder.path: folder.rows() for folder in map(find_run, runs)}
+    if not any(histories.values()):
+        raise InputError(f"{runs[0]} has logged no step yet")
+    tokens = all("tokens_per_s" in row for rows in histories.values() for row in rows if "loss" in row)
+    panels = {"loss": "training loss", "val_loss": "validation loss", "lr": "learning rate"}
+    panels |= {"tokens_per_s": "tokens a second"} if tokens else {"samples_per_s": "samples a second"}
+    unique = len({path.name for path in histories}) == len(histories)
+
+    figure = Figure(figsize=(11, 6.5), layout="constrained")
+    for axes, (key, title) in zip(figure.subplots(2, 2, sharex=True).flat, panels.items(), strict=True):
+        for number, (path, rows) in enumerate(histories.items()):
+            points = {row["step"]: row[key] for row in rows if key in row}
+            # Each line is thinner than the last, so that curves which lie on each other all show.
+            width = 1.2 + 0.8 * (len(histories) - 1 - number) * (not key.endswith("_per_s"))
+            name = (path.name if unique else str(path)).replace("$", r"\$")
+            dots = {"marker": "o", "markersize": 3 + width} if len(points) < 10 else {}
+            axes.plot(list(points), list(points.values()), linewidth=width, label=f" {name}", **dots)
+        axes.set(title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+    axes.set_ylim(bottom=0)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
+    try:
+        figure.savefig(output, dpi=100)
+    except ValueError as error:
+        raise InputError(f"--output={output}: {error}") from None
+    print(f"Wrote {output}")

@@ -1,0 +1,58 @@
+"""Drive tests/minicluster: a real Slurm whose nodes have networks and hostnames of their own."""
+
+import re
+from pathlib import Path
+
+from harness import ROOT, Command, Job, need_strategy, wait_for, words
+
+MINICLUSTER = Path(__file__).parent / "minicluster"
+SBATCH_FILES = {"vanilla": ROOT / "vanilla.sh", "lightning": ROOT / "lightning.sh"}
+
+
+class Cluster:
+    def __init__(self, folder, home):
+        self.folder, self.home = folder, home
+
+    def start(self, *command, on="login", env=None):
+        return Command(
+            self.folder, [MINICLUSTER, "on", on, *command], {"MINICLUSTER_DIR": self.home, **(env or {})}
+        )
+
+    def ask(self, *command, on="login"):
+        return self.start(*command, on=on).wait().ok().log.strip()
+
+    def salloc(self, options, lines, env=None):
+        return self.start("salloc", *options.split(), "bash", "-ec", lines, env=env)
+
+    def sbatch(self, script, options, flags, env=None):
+        need_strategy(flags.get("strategy", "auto"))
+        arguments = [*options.split(), SBATCH_FILES.get(script, script), *words(flags)]
+        return Batch(self, arguments, env)
+
+
+class Batch(Job):
+    def __init__(self, cluster, arguments, env):
+        submission = cluster.start("sbatch", "--parsable", *arguments, env=env)
+        assert submission.process.wait() == 0, submission.log
+        self.cluster, self.tag, self.id = cluster, submission.tag, submission.log.split()[-1]
+        self.path = cluster.folder / f"slurm-{self.id}.out"
+
+    @property
+    def log(self):
+        return super().log if self.path.exists() else ""
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S+)", self.cluster.ask("scontrol", "show", "job", self.id))[1]
+
+    def status(self):
+        completions = self.cluster.home / "jobcomp.log"
+        ends = re.findall(
+            rf"JobId={self.id} .*JobState=(\w+).* ExitCode=(\d+):(\d+)", completions.read_text()
+        )
+        if ends and ends[-1][0] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"):
+            return int(ends[-1][1]) or int(ends[-1][2])
+
+    def hurry(self):
+        """Skip the pause that Slurm makes after a requeue."""
+        wait_for(lambda: self.field("JobState") == "PENDING")
+        self.cluster.ask("scontrol", "update", f"JobId={self.id}", "StartTime=now")

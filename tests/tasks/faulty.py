@@ -1,0 +1,63 @@
+"""The gpt task, with a fault on one rank. FAULT=kind:rank:pass strikes once, and leaves the file `struck`."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+from multinode.cluster import signals
+from multinode.tasks.gpt import GPTTask
+
+KIND, RANK, PASS = os.environ.get("FAULT", "none:0:0").split(":")
+STRUCK = Path("struck")
+ARMED = not STRUCK.exists()
+
+
+def ours(kind):
+    return ARMED and kind == KIND and RANK in ("all", str(torch.distributed.get_rank()))
+
+
+def read_from_a_dead_disk():
+    time.sleep(1000)
+
+
+class Faulty(GPTTask):
+    passes = 0
+
+    def prepare(self):
+        if ours("slow_preparation"):
+            time.sleep(int(PASS))
+        super().prepare()
+
+    def collate(self, samples):
+        if self.passes >= int(PASS) and ours("stuck"):
+            STRUCK.touch()
+            read_from_a_dead_disk()
+        return super().collate(samples)
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        if not model.training:
+            time.sleep(0.4 * ours("slow_validation"))
+            return loss
+        self.passes += 1
+        if self.passes >= int(PASS) and ours("no_gradient"):
+            return loss * 0
+        if self.passes != int(PASS) or not ours(KIND):
+            return loss
+        STRUCK.touch()
+        while KIND == "hold" and not signals.received:
+            time.sleep(0.05)
+        if KIND in ("STOP", "KILL"):
+            os.kill(os.getpid(), signal.Signals[f"SIG{KIND}"])
+        if KIND == "exception":
+            raise ValueError("a sample is wrong")
+        if KIND == "memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        if KIND == "breakpoint":
+            breakpoint()
+        if KIND == "nan_gradient":
+            loss.register_hook(lambda gradient: gradient * torch.nan)
+        return loss * torch.nan if KIND == "nan" else loss

@@ -1,0 +1,111 @@
+"""One curve: every cell, on any number of processes, follows the bare loop."""
+
+import json
+
+import bare
+import pytest
+from harness import CELLS, FIVE, SCRIPTS, TASKS, beyond, rows, sample, steps_saved
+
+from multinode.strategies.choosing import state_bytes
+
+STAGES = [f"deepspeed_stage_{stage}" for stage in ("1", "3", "2_offload", "3_offload")]
+EVERY = CELLS + [(script, stage) for stage in STAGES for script in SCRIPTS]
+
+
+def alternating(script, strategy):
+    """Each strategy under one script, and both scripts under several."""
+    return (script == "vanilla") == ([*FIVE, *STAGES].index(strategy) % 2 == 0)
+
+
+def seen(folder, rank=0):
+    return json.loads((folder / f"seen_{rank}.json").read_text())
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.quick), beyond(2), 4])
+def test_ddp_follows_the_curve(train, tiny, run, script, ranks):
+    train(script, ranks, tiny).ok()
+    bare.follows(run, tiny)
+
+
+@pytest.mark.parametrize("ranks", [beyond(1), beyond(2), 3])
+@pytest.mark.parametrize("script, strategy", EVERY)
+def test_a_cell_stops_and_resumes_on_the_curve(train, tiny, run, script, strategy, ranks):
+    first = train(script, ranks, tiny, strategy=strategy, stop_after=7).ok()
+    assert steps_saved(run) == [7]
+    second = train(script, ranks, {"resume": True, "accelerator": "cpu"}).ok()
+    assert f"strategy  {strategy}," in second.log
+    bare.follows(run, tiny)
+    assert "warn" not in (first.log + second.log).lower()
+
+
+@pytest.mark.parametrize("script, strategy", sample(EVERY, lambda *cell: not alternating(*cell)))
+def test_bf16_really_computes_in_bf16(train, tiny, run, tmp_path, script, strategy):
+    train(script, 2, tiny, strategy=strategy, precision="bf16", task=TASKS / "observed.py").ok()
+    assert seen(tmp_path)["dtypes"] == ["torch.bfloat16"]
+    bare.follows(run, tiny, loss=1e-2, norm=1e-1)
+
+
+@pytest.mark.parametrize("script, strategy", sample(EVERY, alternating))
+def test_activation_checkpointing_runs_each_block_twice(train, tiny, run, tmp_path, script, strategy):
+    train(script, 2, tiny, strategy=strategy, activation_checkpointing=True, task=TASKS / "observed.py").ok()
+    assert seen(tmp_path)["block_runs"] == 20 * 2 * 2
+    bare.follows(run, tiny)
+
+
+@pytest.mark.parametrize("script, strategy", sample(EVERY, lambda *cell: cell == ("vanilla", "ddp")))
+def test_compiled_training_follows_the_curve(train, tiny, run, script, strategy):
+    # Compiling takes longer than this timeout, and must raise no alarm.
+    train(script, 2, tiny, strategy=strategy, compile=True, timeout=8).ok()
+    bare.follows(run, tiny)
+
+
+@pytest.mark.parametrize("script, strategy", sample(EVERY[:14], alternating))
+def test_a_rank_holds_what_its_strategy_promises(train, tiny, tmp_path, script, strategy):
+    flags = tiny | {"task": TASKS / "observed.py", "weigh": True, "layers": 8, "width": 128, "max_steps": 2}
+    if strategy.startswith("deepspeed"):  # the usual buckets are larger than this whole model
+        stage = 2 if strategy == "deepspeed" else int(strategy[-1])
+        config = json.loads((TASKS.parents[1] / f"configs/deepspeed/stage_{stage}.json").read_text())
+        config["zero_optimization"] |= {key: 20000 for key in config["zero_optimization"] if "bucket" in key}
+        (tmp_path / "zero.json").write_text(json.dumps(config))
+        flags["deepspeed_config"] = tmp_path / "zero.json"
+    train(script, 4, flags, strategy=strategy).ok()
+    size = 8 * (12 * 128**2 + 13 * 128) + (256 + 16 + 2) * 128
+    name = "deepspeed_stage_2" if strategy == "deepspeed" else strategy
+    promised = {
+        "ddp": 16,
+        "horovod": 16,
+        "fairscale": 7,
+        "deepspeed_stage_1": 11,
+        "deepspeed_stage_2": 8,
+    }.get(name, 4)
+    assert state_bytes(size, 0, 4, 4)[name] == promised * size
+    for rank in range(4):
+        assert seen(tmp_path, rank)["held"] / size == pytest.approx(promised, rel=0.1)
+        if promised == 4:  # its share of the weights and one block, never the whole model
+            assert seen(tmp_path, rank)["held_while_built"] / size < 1.1 * (4 / 4 + 4 / 8)
+
+
+@pytest.mark.parametrize("fault", ["nan", "nan_gradient"])
+@pytest.mark.parametrize(
+    "script, strategy", sample(EVERY, lambda *cell: alternating(*cell) and cell in EVERY[:14])
+)
+def test_a_step_that_is_not_finite_ends_the_job_unsaved(train, tiny, run, script, strategy, fault):
+    flags = tiny | {
+        "task": TASKS / "faulty.py",
+        "checkpoint_every": 1,
+        "keep_checkpoints": 1,
+        "log_every": 10,
+    }
+    result = train(script, 2, flags, strategy=strategy, env={"FAULT": f"{fault}:1:5"})
+    result.failed("not finite at step 3", *["rank 1"] * (fault == "nan"))
+    assert steps_saved(run) in ([1], [2], [1, 2])  # the second may have been on its way
+
+
+def test_a_gradient_that_stays_zero_ends_the_job_and_spares_the_checkpoint(train, tiny, run):
+    flags = tiny | {"task": TASKS / "faulty.py", "checkpoint_every": 1, "keep_checkpoints": 1}
+    train("vanilla", 2, flags, strategy="deepspeed_stage_3", env={"FAULT": "no_gradient:all:5"}).failed(
+        "exactly zero"
+    )
+    assert steps_saved(run) == [2]
+    assert rows(run)[-1]["step"] < 20
