@@ -1,0 +1,108 @@
+"""Properties of the pure logic, and the GPU logic that needs no GPU."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from multinode import InputError
+from multinode.cluster import devices, launcher, network, slurm
+from multinode.run import metrics, order, saving, storage
+from multinode.tools import allocation, doctor
+
+pytestmark = pytest.mark.quick
+
+
+@given(st.integers(1, 600), st.integers(0, 2**63 - 1), st.integers(0, 5))
+def test_an_epoch_has_each_sample_once(size, seed, epoch):
+    assert sorted(order.sample_at(epoch * size + place, size, seed) for place in range(size)) == list(range(size))
+
+
+def test_the_order_never_changes_and_is_shuffled():
+    # Stored runs resume by it.
+    assert [order.sample_at(place, 1000, 42) for place in (0, 1, 2, 1000)] == [146, 538, 777, 671]
+    shuffled = torch.tensor([order.sample_at(place, 5000, 1) for place in range(5000)]).float()
+    assert abs(torch.corrcoef(torch.stack([shuffled[1:], shuffled[:-1]]))[0, 1]) < 0.05
+
+
+@given(st.integers(1, 10**4), st.integers(0, 300))
+def test_validation_samples_are_distinct_and_spread(size, count):
+    chosen = order.evenly_spread(size, count)
+    assert len(set(chosen)) == len(chosen) == min(count or size, size)
+    assert size - 1 - math.ceil(size / len(chosen)) <= chosen[-1] < size
+
+
+@given(st.lists(st.integers(1, 5), max_size=4), st.data())
+def test_boxes_cover_a_stretch_exactly(shape, data):
+    whole = torch.arange(math.prod(shape)).view(shape)
+    start = data.draw(st.integers(0, whole.numel()))
+    end = data.draw(st.integers(start, whole.numel()))
+    covered = []
+    for corner, size in storage.boxes(tuple(shape), start, end):
+        covered += whole[tuple(slice(a, a + n) for a, n in zip(corner, size, strict=True))].flatten().tolist()
+    assert covered == list(range(start, end))
+
+
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(1, 8))
+def test_replicas_share_the_writing_evenly(sizes, ranks):
+    parts = [(str(number), 0, size) for number, size in enumerate(sizes)]
+    owners = saving.share_out([parts] * ranks)
+    loads = [sum(size for key, _, size in parts if owners[key, 0] == rank) for rank in range(ranks)]
+    assert sum(loads) == sum(sizes) and max(loads) - min(loads) <= max(sizes)
+
+
+@pytest.mark.parametrize(
+    "pattern, chosen",
+    [("eno", "eno1 eno10"), ("=eno1", "eno1"), ("ib,lo", "lo ib0"), ("^lo,eno", "ib0"), ("^=eno1", "lo eno10 ib0")],
+)
+def test_nccl_interface_patterns(pattern, chosen):
+    assert network.matching(pattern, ["lo", "eno1", "eno10", "ib0"]) == chosen.split()
+
+
+@pytest.mark.parametrize("counts, hosts", [("2(x2),1", "aabbc"), ("3,1(x2)", "aaabc")])
+def test_slurm_task_counts(counts, hosts):
+    assert slurm.task_hosts({"SLURM_STEP_TASKS_PER_NODE": counts, "SLURM_STEP_NODELIST": "a,b,c"}) == list(hosts)
+
+
+def test_a_batch_shell_is_not_a_rank():
+    assert launcher.detect({"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_JOB_ID": "1"}).launcher == "python"
+
+
+@given(st.integers(0, 2**32))
+def test_the_port_is_below_the_ephemeral_range(job):
+    assert 1024 < launcher.port({}, job) < 32768
+
+
+def cards(*uuids, visible):
+    return [devices.Card("gcn1", "A100", 1, uuid, visible) for uuid in uuids]
+
+
+def test_gpus_shared_bound_and_idle():
+    with pytest.raises(InputError, match="ranks 0 and 2 on gcn1 would share one GPU"):
+        devices.check(cards("a", "b", "a", visible=2))
+    assert "bound each rank" in devices.check(cards("a", "b", visible=1))[0]
+    assert "2 GPUs on gcn1 are idle" in devices.check(cards("a", "b", visible=4))[0]
+    assert devices.check(cards("a", "b", visible=2)) == []
+
+
+def test_workers_follow_the_cpus_that_slurm_gave():
+    def workers(cpus, **env):
+        return devices.split_cpus(None, True, 4, {"SLURM_CPUS_PER_TASK": str(cpus)} | env)[0]
+
+    assert (workers(1), workers(4), workers(16), workers(16, LOCAL_RANK="0")) == (0, 3, 8, 3)
+
+
+@pytest.mark.parametrize(
+    "card, peak", [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA A100-SXM4-40GB", 312e12), ("RTX A1000", None)]
+)
+def test_mfu_needs_a_known_card(card, peak):
+    assert metrics.peak_flops(card) == peak
+
+
+def test_the_doctor_compares_cuda_versions():
+    assert doctor.cuda_problems("12.6", "12.4", "12.2") == doctor.cuda_problems(None, "13.0", None) == []
+    driver, nvcc = doctor.cuda_problems("13.0", "12.4", "12.8")
+    assert "driver has 12.8" in driver and "nvcc is 12.4" in nvcc
+    assert allocation.transport("gcn1:7:7 [0] NCCL INFO Using network Socket\n") == "NCCL over Socket"
