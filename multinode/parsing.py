@@ -106,7 +106,8 @@ def read_command_line(argv: list[str]) -> dict[str, Typed]:
     def collect(*words: str, **flags: str) -> None:
         if words:
             raise InputError(f"'{words[0]}' is not a flag. Flags look like --name=value; see --help.")
-        bare = {word.lstrip("-").replace("-", "_") for word in argv if word[:1] == "-" and "=" not in word}
+        alone = [word for word, after in zip(argv, [*argv[1:], "-"], strict=False) if after[:1] == "-"]
+        bare = {word.lstrip("-").replace("-", "_") for word in alone if "=" not in word}
         for name, text in flags.items():
             if f"no{name}" in bare and text == "False":  # fire reads a bare --nodes as --des=False
                 name, text = f"no{name}", "True"

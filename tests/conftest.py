@@ -11,7 +11,7 @@ import pytest
 pytest.register_assert_rewrite("bare", "cluster", "harness")
 
 from cluster import MINICLUSTER, Cluster
-from harness import SCRIPTS, Command, Forked, need, need_strategy, words
+from harness import SCRIPTS, Command, Forked, need, need_strategy, wait_for, words
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -123,6 +123,12 @@ def cluster(tmp_path, tmp_path_factory):
     subprocess.run([MINICLUSTER, "up", "2"], env=env, check=True)
     yield Cluster(tmp_path, home)
     subprocess.run([MINICLUSTER, "down"], env=env, check=True)
+
+
+@pytest.fixture
+def held(tmp_path):
+    """Wait until tasks/faulty.py has struck."""
+    return lambda: wait_for((tmp_path / "struck").exists)
 
 
 def pytest_collection_modifyitems(items):

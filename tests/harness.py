@@ -23,7 +23,7 @@ TASKS = ROOT / "tests/tasks"
 SCRIPTS = {"vanilla": ROOT / "vanilla.py", "lightning": ROOT / "lightning_train.py"}
 FIVE = ["ddp", "fsdp", "deepspeed", "fairscale", "horovod"]
 CELLS = [(script, strategy) for strategy in FIVE for script in SCRIPTS]
-PATIENCE = 240  # seconds before a test gives up on a job
+PATIENCE = 120  # seconds before a test gives up on a job
 
 # Importing the libraries takes far longer than a tiny job, so most tests fork their ranks from a
 # process that has done it once. Those that are about launching start the real commands.

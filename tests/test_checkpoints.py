@@ -58,7 +58,7 @@ def test_dropout_goes_on_as_if_nothing_had_happened(train, tiny, run, script):
     train(script, 2, flags, run_name="whole").ok()
     train(script, 2, flags, stop_after=7, workers=1).ok()
     train(script, 2, AGAIN).ok()
-    ours, whole = ([row.get("loss") or row["val_loss"] for row in rows(at)] for at in (run, run.with_name("whole")))
+    ours, whole = ([row["loss"] for row in rows(at) if "loss" in row] for at in (run, run.with_name("whole")))
     assert ours == pytest.approx(whole, abs=1e-5)
     assert abs(whole[0] - bare.curve(tiny).losses[0]) > 1e-4  # dropout was on
 
@@ -126,10 +126,10 @@ def test_what_a_resumed_run_may_change(train, tiny, run):
     assert rows(run)[-2]["lr"] == pytest.approx(0.001)
 
 
-def test_a_second_job_on_a_live_run_is_refused(start, tiny, run, tmp_path):
+def test_a_second_job_on_a_live_run_is_refused(start, tiny, run, held):
     flags = tiny | {"task": TASKS / "faulty.py"}
     first = start("vanilla", 1, flags, env={"FAULT": "hold:0:5"})
-    wait_for((tmp_path / "struck").exists)
+    held()
     start("lightning", 2, flags, resume=True).wait().refused("in use by process")
     first.kill()
     first.wait()
@@ -138,10 +138,10 @@ def test_a_second_job_on_a_live_run_is_refused(start, tiny, run, tmp_path):
 
 
 @pytest.mark.parametrize("script, number", [("vanilla", signal.SIGINT), ("lightning", signal.SIGTERM)])
-def test_a_signal_to_every_process_saves_and_stops(python, train, tiny, run, tmp_path, script, number):
+def test_a_signal_to_every_process_saves_and_stops(python, train, tiny, run, held, script, number):
     flags = tiny | {"task": TASKS / "faulty.py", "devices": 2, "batch_size": 6, "workers": 1}
     job = python(script, flags, env={"FAULT": "hold:1:9"})
-    wait_for((tmp_path / "struck").exists)
+    held()
     os.killpg(job.process.pid, number)
     assert "--run_name=run --resume" in job.wait().ok().log
     assert steps_saved(run) in ([5], [6])
@@ -149,10 +149,10 @@ def test_a_signal_to_every_process_saves_and_stops(python, train, tiny, run, tmp
     bare.follows(run, tiny)
 
 
-def test_a_second_ctrl_c_ends_it_at_once(python, tiny, tmp_path):
+def test_a_second_ctrl_c_ends_it_at_once(python, tiny, held):
     flags = tiny | {"task": TASKS / "faulty.py", "devices": 2, "batch_size": 6}
     job = python("vanilla", flags, env={"FAULT": "stuck:1:3"})
-    wait_for((tmp_path / "struck").exists)
+    held()
     for _ in range(2):
         os.killpg(job.process.pid, signal.SIGINT)
         time.sleep(0.5)

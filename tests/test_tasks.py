@@ -65,7 +65,7 @@ def test_batchnorm_trains_and_resumes(train, awkward, run, script, strategy, pre
 
 @pytest.mark.parametrize("script, strategy", sample(WITH_ZERO_3, lambda script, strategy: script == "vanilla"))
 def test_unused_parameters_that_are_not_declared_are_named(train, awkward, script, strategy):
-    train(script, 2, awkward, strategy=strategy, features="undeclared", timeout=20).failed("unused_parameters")
+    train(script, 2, awkward, strategy=strategy, features="undeclared").refused("on 4 of", "unused_parameters")
 
 
 @pytest.mark.quick

@@ -47,6 +47,8 @@ class Model(nn.Module):
         self.tied = {name: names[weight] for name, weight in every if name not in self.shapes}
         self.size = sum(weight.numel() for weight in self.parameters())
         self.trainable = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        self.trained_tensors = sum(weight.requires_grad for weight in self.parameters())
+        self.passes_to_check = 4  # for unused parameters
         if not self.trainable:
             raise InputError(f"{where(task.build_model)}: the model has no parameter to train")
         persistent = self.net.state_dict().keys()
@@ -77,7 +79,31 @@ class Model(nn.Module):
             loss = (self.task.loss if validate else self.training_loss)(self.net, batch)
             if not isinstance(loss, Tensor) or loss.dim():
                 raise InputError(f"{where(self.task.loss)}: loss() must return one number as a tensor")
-            return {"loss": loss, **self.task.metrics(self.net, batch)} if validate else loss.float()
+            if validate:
+                return {"loss": loss, **self.task.metrics(self.net, batch)}
+        if self.passes_to_check and not self.task.unused_parameters:
+            self.passes_to_check -= 1
+            self.refuse_unused(loss)
+        return loss.float()
+
+    def refuse_unused(self, loss: Tensor) -> None:
+        """Left to the libraries, these would end in a hang, or be decayed by some and not by others."""
+        nodes, waiting = set(), [loss.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) and node not in nodes:
+                nodes.add(node)
+                waiting += [before for before, _ in node.next_functions]
+        if any("Checkpoint" in node.name() for node in nodes):  # the reentrant kind hides what is inside
+            return
+        used = {node.variable for node in nodes if hasattr(node, "variable")}
+        if len(used) < self.trained_tensors:
+            unused = [name for name, w in self.net.named_parameters() if w.requires_grad and w not in used]
+            # FSDP has put its shards back by now, so under it the names cannot be told.
+            known = f" ({', '.join(unused[:4])})" * (len(unused) == self.trained_tensors - len(used))
+            raise InputError(
+                f"{where(self.task.loss)}: the loss does not depend on {self.trained_tensors - len(used)} of "
+                f"the parameters{known}. Freeze them, or set unused_parameters = True in the task."
+            )
 
     def materialize(self, device: torch.device, shard: Callable[[nn.Module], object] | None = None) -> None:
         """Put the initial weights on the device. With `shard`, each block is sharded before the next is made.

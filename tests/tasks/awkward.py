@@ -41,7 +41,7 @@ class Net(nn.Module):
         if "buffers" in self.features:
             x = (x + self.waves) * self.scale * self.mask
         for layer in self.layers:
-            x = x + layer(x).tanh()
+            x = x + layer(x).tanh_()  # in place, on a view that a block returned
         if "batchnorm" in self.features:
             x = self.norm(x.flatten(0, 1)).view_as(x)
         if "unused" in self.features and (ids == 10).any():  # in some batches, on some ranks

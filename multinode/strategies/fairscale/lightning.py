@@ -22,6 +22,10 @@ class Strategy(Base, DDPStrategy):
     def setup_optimizers(self, trainer: L.Trainer) -> None:
         """Done in configure_ddp()."""
 
+    def on_validation_end(self) -> None:
+        # Lightning puts the wrapper in eval mode and leaves it there, where it reduces no gradients.
+        self.wrapped.training = True
+
     def block_backward_sync(self) -> AbstractContextManager[Any]:  # type: ignore[override]
         return self.wrapped.no_sync()
 

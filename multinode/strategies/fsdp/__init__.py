@@ -1,9 +1,10 @@
 """FSDP: weights, gradients and optimizer state are all sharded, and a block is gathered while it runs."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.utils._pytree import tree_map_only
 
 from multinode.cluster.job import Job
 from multinode.errors import InputError
@@ -30,9 +31,15 @@ def shard(model: Model, job: Job) -> None:
             if isinstance(module, nn.modules.batchnorm._NormBase) and not isinstance(module, FSDPModule):
                 fully_shard(module, mesh=mesh)
         if not isinstance(part, FSDPModule):
+            part.register_forward_hook(lambda module, inputs, output: tree_map_only(Tensor, no_view, output))
             fully_shard(part, mesh=mesh, mp_policy=policy)
 
     model.materialize(job.device, shard_part)
+
+
+def no_view(output: Tensor) -> Tensor:
+    # nn.Linear returns a view. Changed in place, as by `x += y`, it would lose FSDP's hook and its gradients.
+    return output.clone() if output._is_view() and output.requires_grad else output
 
 
 def before_backward(model: Model, last: bool) -> None:

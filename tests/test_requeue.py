@@ -1,0 +1,101 @@
+"""A job outlives its time limit and its nodes, and scancel means stop."""
+
+import shlex
+
+import bare
+import pytest
+from harness import TASKS, beyond, steps_saved, wait_for
+
+from multinode.errors import JobError
+from multinode.run.continuing import count_stalls
+
+pytestmark = pytest.mark.waits
+
+
+@pytest.fixture
+def submit(cluster, tiny, held):
+    """Submit a job with loader workers, which holds in step 5 until a signal comes."""
+
+    def submit(script, options="", **more):
+        flags = tiny | {"task": TASKS / "faulty.py", "run_name": "run", "batch_size": 6} | more
+        job = cluster.sbatch(script, f"--ntasks-per-node=1 {options}", flags, {"FAULT": "hold:1:9"})
+        held()
+        return job
+
+    return submit
+
+
+def went_on(job, run, tiny):
+    job.hurry()
+    log = job.wait().ok().log
+    assert "step 1/20" in log and "Resuming from step" in log and job.field("Restarts") == "1"
+    bare.follows(run, tiny)
+    return log
+
+
+@pytest.mark.parametrize("script", [beyond("vanilla"), "lightning"])
+def test_usr1_saves_and_requeues(cluster, submit, tiny, run, script):
+    job = submit(script)
+    cluster.ask("scancel", "--signal=USR1", job.id)
+    assert "Requeued at step" in went_on(job, run, tiny)
+
+
+@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
+def test_a_real_time_limit(cluster, submit, tiny, run, script):
+    job = submit(script)
+    cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=3")  # within the header's warning
+    assert "Requeued at step" in went_on(job, run, tiny)
+
+
+@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
+def test_a_lost_node(cluster, submit, tiny, run, script):
+    job = submit(script, checkpoint_every=2)
+    wait_for(lambda: 4 in steps_saved(run))
+    cluster.ask("ip", "link", "set", "eno1np0", "down", on="gcn2")
+    for process in job.processes():
+        if process.environ().get("SLURMD_NODENAME") == "gcn2":
+            process.kill()
+    wait_for(lambda: job.field("Restarts") == "1")  # by Slurm itself, once it misses the node
+    cluster.ask("ip", "link", "set", "eno1np0", "up", on="gcn2")
+    cluster.start("scontrol", "update", "NodeName=gcn2", "State=RESUME").wait()
+    went_on(job, run, tiny)
+
+
+@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
+def test_scancel_saves_and_stops(cluster, submit, run, script):
+    job = submit(script)
+    cluster.ask("scancel", job.id)
+    assert "Stopped at step" in job.wait().log
+    assert steps_saved(run) in ([5], [6])
+    assert (job.field("JobState"), job.field("Restarts")) == ("CANCELLED", "0")
+
+
+def test_without_requeueing_the_printed_command_continues(cluster, submit, tiny, run):
+    job = submit("vanilla", "--no-requeue")
+    cluster.ask("scancel", "--signal=USR1", job.id)
+    command = job.wait().ok().log.partition("To continue the run: ")[2]
+    cluster.ask(*shlex.split(command))
+    wait_for(lambda: not cluster.ask("squeue", "--noheader"))
+    bare.follows(run, tiny)
+
+
+@pytest.mark.quick
+def test_restarts_without_progress_are_counted_and_end(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "5")
+    before = {"job": "7", "from_step": 10, "restarts": 4, "stalls": 1}
+    assert (count_stalls(before, 11), count_stalls(before | {"stalls": 2}, 12)) == (2, 0)
+    with pytest.raises(JobError, match="3 times in a row with no progress"):
+        count_stalls(before | {"stalls": 2}, 10)
+
+
+@pytest.mark.matrix
+def test_a_job_that_never_gets_going_gives_up(cluster, tiny):
+    job = cluster.sbatch("vanilla", "--ntasks-per-node=1", tiny | {"batch_size": 6})
+    for restart in range(3):
+        wait_for(lambda: sum("vanilla.py" in " ".join(p.cmdline()[:2]) for p in job.processes()) == 2)
+        wait_for(lambda: any(p.num_threads() > 1 for p in job.processes() if p.name().startswith("python")))
+        cluster.ask("scancel", "--signal=USR1", job.id)  # while it is still importing
+        wait_for(lambda: job.field("Restarts") == str(restart + 1))  # noqa: B023
+        job.hurry()
+    job.wait().failed("no progress")

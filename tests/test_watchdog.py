@@ -1,0 +1,118 @@
+"""A job that cannot go on ends soon, everywhere, and names the culprit. Healthy slow work is left alone."""
+
+import os
+import time
+
+import bare
+import pytest
+from harness import CELLS, FIVE, SCRIPTS, TASKS, beyond, sample, wait_for, words
+
+TIMEOUT = 6
+
+
+@pytest.fixture
+def faulty(tiny):
+    return tiny | {"task": TASKS / "faulty.py", "timeout": TIMEOUT}
+
+
+@pytest.fixture
+def submit(cluster, faulty, held):
+    def submit(fault, script="vanilla", options="--ntasks-per-node=1", **more):
+        flags = faulty | {"run_name": "run", "batch_size": 3} | more
+        job = cluster.sbatch(script, options, flags, {"FAULT": fault})
+        held()
+        return job
+
+    return submit
+
+
+@pytest.mark.parametrize("script, strategy", sample(CELLS, lambda *cell: cell == CELLS[0]))
+def test_a_frozen_rank_under_slurm(submit, script, strategy):
+    job = submit("STOP:1:5", script, strategy=strategy)
+    job.wait(TIMEOUT + 20).failed("rank 1 on gcn2 stopped answering", "last heard at", "To continue the run: sbatch")
+
+
+@pytest.mark.waits
+@pytest.mark.parametrize("strategy", FIVE)
+def test_a_frozen_rank_is_named_and_ended(start, faulty, held, strategy):
+    job = start("lightning", 3, faulty, strategy=strategy, env={"FAULT": "STOP:2:5"})
+    held()
+    log = job.wait(TIMEOUT + 20).failed("multinode: rank 2 on", "stopped answering").log
+    assert log.count("multinode: ") == 1
+
+
+def test_a_frozen_rank_0(submit):
+    submit("STOP:0:5").wait(TIMEOUT + 20).failed("rank 0 on gcn1 stopped answering")
+
+
+def test_a_node_that_is_cut_off(cluster, submit):
+    job = submit("hold:1:5", options="--ntasks-per-node=1 --no-requeue", timeout=10)
+    cluster.ask("ip", "link", "set", "eno1np0", "down", on="gcn2")
+    wait_for(lambda: "rank 1 on gcn2 stopped answering" in job.log, 10 + 20)
+    wait_for(lambda: not [process for process in job.processes() if process.name().startswith("python")], 20)
+    assert job.wait().status != 0 or job.field("JobState") == "NODE_FAIL"
+
+
+@pytest.mark.parametrize(
+    "fault, phrases",
+    [
+        ("KILL:1:5", ["rank 1 on gcn2 died"]),
+        ("stuck:1:4", ["rank 1 on gcn2 made no progress", "read_from_a_dead_disk", "loading data"]),
+        ("exception:1:5", ["rank 1 on gcn2 failed", "ValueError: a sample is wrong"]),
+        ("memory:1:5", ["rank 1 on gcn2 failed", "--activation_checkpointing"]),
+    ],
+)
+@pytest.mark.matrix
+def test_faults_under_slurm(submit, fault, phrases):
+    submit(fault, workers=0).wait(TIMEOUT + 20).failed(*phrases)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_dead_rank(train, faulty, rank):
+    job = train("vanilla", 3, faulty, timeout=300, env={"FAULT": f"KILL:{rank}:5"})
+    assert "Traceback" not in job.failed(f"multinode: rank {rank} on", "died").log
+
+
+@pytest.mark.waits
+@pytest.mark.parametrize("rank, script, strategy", [(0, "vanilla", "horovod"), (2, "lightning", "fsdp")])
+def test_a_rank_stuck_in_its_data_shows_its_stack(start, faulty, held, rank, script, strategy):
+    job = start(script, 3, faulty, strategy=strategy, env={"FAULT": f"stuck:{rank}:4"})
+    held()
+    phrases = [f"multinode: rank {rank} on", "step 3, loading data", "in read_from_a_dead_disk"]
+    job.wait(TIMEOUT + 20).failed(*phrases)
+
+
+@pytest.mark.parametrize("script, strategy", sample(CELLS, lambda *cell: cell in CELLS[1::3]))
+def test_an_exception_shows_once(train, faulty, script, strategy):
+    result = train(script, 3, faulty, strategy=strategy, timeout=300, env={"FAULT": "exception:1:5"})
+    result.failed("multinode: rank 1 on", "step 3, forward", "faulty.py:", "--resume")
+    assert result.log.count("Traceback") == result.log.count("ValueError: a sample is wrong") == 1
+
+
+@pytest.mark.quick
+def test_out_of_memory_comes_with_the_flags_that_help(train, faulty):
+    result = train("vanilla", 2, faulty, env={"FAULT": "memory:1:5"})
+    result.failed("multinode: rank 1 on", "--batch_size", "--activation_checkpointing", "--strategy=fsdp")
+
+
+@pytest.mark.waits
+@pytest.mark.parametrize("fault", ["slow_preparation:0:10", "slow_validation:1:0"])
+def test_healthy_slow_work_raises_no_alarm(train, faulty, tiny, run, fault):
+    train("vanilla", 2, faulty, batch_size=1, eval_every=0, env={"FAULT": fault}).ok()
+    bare.follows(run, tiny)
+
+
+@pytest.mark.waits
+@pytest.mark.parametrize("strategy", ["ddp", beyond("horovod")])
+def test_a_breakpoint_on_one_rank_is_left_alone(cluster, faulty, tiny, run, held, tmp_path, strategy):
+    os.mkfifo(tmp_path / "keyboard")
+    keyboard = os.open(tmp_path / "keyboard", os.O_RDWR)
+    flags = " ".join(words(faulty | {"run_name": "run", "batch_size": 6, "strategy": strategy}))
+    lines = f"srun --unbuffered --input=1 python {SCRIPTS['vanilla']} {flags} <keyboard"
+    job = cluster.salloc("-N2 --ntasks-per-node=1", lines, {"FAULT": "breakpoint:1:5"})
+    held()
+    time.sleep(TIMEOUT + 4)
+    os.write(keyboard, b"p 6 * 7\ncontinue\n")
+    assert "(Pdb) 42" in job.wait().ok().log
+    os.close(keyboard)
+    bare.follows(run, tiny)
