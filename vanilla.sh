@@ -31,5 +31,6 @@ export MASTER_ADDR
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export WORLD_SIZE=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${gpus##*:}))}
 
-# --wait ends any rank that outlives the others, and --disable-status passes on the first Ctrl-C.
-exec srun --ntasks="$WORLD_SIZE" --wait=15 --disable-status python "$here/vanilla.py" "$@"
+# Not --kill-on-bad-exit: it would fail a job that Slurm is about to requeue after losing a node.
+# The ranks end each other. --disable-status passes on the first Ctrl-C.
+exec srun --ntasks="$WORLD_SIZE" --disable-status python "$here/vanilla.py" "$@"

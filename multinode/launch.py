@@ -1,5 +1,6 @@
 """All that happens before torch is imported: read the flags, start the ranks, and let them meet."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -65,7 +66,8 @@ def start(argv: list[str] | None = None) -> Launch:
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in LIBRARIES:
-        found |= {name: package.version for package in importlib.metadata.distributions(name=name)}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
     return found
 
 

@@ -1,9 +1,12 @@
 """Drive tests/minicluster: a real Slurm whose nodes have networks and hostnames of their own."""
 
+import contextlib
+import os
 import re
 from pathlib import Path
 
-from harness import ROOT, Command, Job, need_strategy, wait_for, words
+import psutil
+from harness import ROOT, Command, Job, need_strategy, words
 
 MINICLUSTER = Path(__file__).parent / "minicluster"
 SBATCH_FILES = {"vanilla": ROOT / "vanilla.sh", "lightning": ROOT / "lightning.sh"}
@@ -20,6 +23,16 @@ class Cluster:
 
     def ask(self, *command, on="login"):
         return self.start(*command, on=on).wait().ok().log.strip()
+
+    def crash(self, node):
+        """Cut the node off, and kill all that runs on it but its slurmd."""
+        self.ask("ip", "link", "set", "eno1np0", "down", on=node)
+        slurmd = int((self.home / node / "pid").read_text())
+        network = os.readlink(f"/proc/{slurmd}/ns/net")
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                if process.pid != slurmd and os.readlink(f"/proc/{process.pid}/ns/net") == network:
+                    process.kill()
 
     def salloc(self, options, lines, env=None):
         return self.start("salloc", *options.split(), "bash", "-ec", lines, env=env)
@@ -51,8 +64,3 @@ class Batch(Job):
         )
         if ends and ends[-1][0] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"):
             return int(ends[-1][1]) or int(ends[-1][2])
-
-    def hurry(self):
-        """Skip the pause that Slurm makes after a requeue."""
-        wait_for(lambda: self.field("JobState") == "PENDING")
-        self.cluster.ask("scontrol", "update", f"JobId={self.id}", "StartTime=now")

@@ -26,7 +26,6 @@ def submit(cluster, tiny, held):
 
 
 def went_on(job, run, tiny):
-    job.hurry()
     log = job.wait().ok().log
     assert "step 1/20" in log and "Resuming from step" in log and job.field("Restarts") == "1"
     bare.follows(run, tiny)
@@ -47,14 +46,12 @@ def test_a_real_time_limit(cluster, submit, tiny, run, script):
     assert "Requeued at step" in went_on(job, run, tiny)
 
 
-@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
-def test_a_lost_node(cluster, submit, tiny, run, script):
-    job = submit(script, checkpoint_every=2)
+# Either the watchdog or Slurm may be the first to miss the node.
+@pytest.mark.parametrize("script, timeout", [("vanilla", 10), beyond("lightning", 300)])
+def test_a_lost_node(cluster, submit, tiny, run, script, timeout):
+    job = submit(script, checkpoint_every=2, timeout=timeout)
     wait_for(lambda: 4 in steps_saved(run))
-    cluster.ask("ip", "link", "set", "eno1np0", "down", on="gcn2")
-    for process in job.processes():
-        if process.environ().get("SLURMD_NODENAME") == "gcn2":
-            process.kill()
+    cluster.crash("gcn2")
     wait_for(lambda: job.field("Restarts") == "1")  # by Slurm itself, once it misses the node
     cluster.ask("ip", "link", "set", "eno1np0", "up", on="gcn2")
     cluster.start("scontrol", "update", "NodeName=gcn2", "State=RESUME").wait()
@@ -67,7 +64,8 @@ def test_scancel_saves_and_stops(cluster, submit, run, script):
     cluster.ask("scancel", job.id)
     assert "Stopped at step" in job.wait().log
     assert steps_saved(run) in ([5], [6])
-    assert (job.field("JobState"), job.field("Restarts")) == ("CANCELLED", "0")
+    wait_for(lambda: job.field("JobState") == "CANCELLED", 20)
+    assert job.field("Restarts") == "0"
 
 
 def test_without_requeueing_the_printed_command_continues(cluster, submit, tiny, run):
@@ -97,5 +95,4 @@ def test_a_job_that_never_gets_going_gives_up(cluster, tiny):
         wait_for(lambda: any(p.num_threads() > 1 for p in job.processes() if p.name().startswith("python")))
         cluster.ask("scancel", "--signal=USR1", job.id)  # while it is still importing
         wait_for(lambda: job.field("Restarts") == str(restart + 1))  # noqa: B023
-        job.hurry()
     job.wait().failed("no progress")

@@ -23,6 +23,11 @@ class Link:
     def fileno(self) -> int:
         return self.socket.fileno()
 
+    @property
+    def cut(self) -> bool:
+        """Whether the other node is out of reach. For a frozen process, its kernel still acknowledges."""
+        return self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)[2] > 0  # retransmissions
+
     def send(self, **message: Any) -> None:
         with self.lock, contextlib.suppress(OSError):  # a broken link shows up on reading
             self.socket.sendall(json.dumps(message).encode() + b"\n")

@@ -196,7 +196,7 @@ def connect(place: Place, card: Message, timeout: float) -> Link:
                 return link
             problems.append(OSError(errno.EADDRINUSE, "the port is taken by another program"))
         # Refused only means that rank 0 is not there yet. Other errors will not pass.
-        late = any(isinstance(problem, ConnectionRefusedError | TimeoutError) for problem in problems)
+        late = isinstance(problems[0], ConnectionRefusedError | TimeoutError)
         if time.monotonic() - started > (timeout if late else min(timeout, BRIEF)):
             raise JobError(
                 f"{card['host']} cannot reach rank 0 at {master}:{port}: {problems[0].strerror or 'no answer'}. "

@@ -1,5 +1,6 @@
 """What we ask of Slurm, and what we read from its variables."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -53,6 +54,15 @@ def restarted() -> int:
 def default_run_name() -> str | None:
     name = re.sub(r"[^\w.+-]", "_", os.environ.get("SLURM_JOB_NAME", "job"))[:100]
     return f"{name}-{job_id()}" if in_batch_job() else None
+
+
+def end_step(step: str, requeue: bool) -> None:
+    """Kill ranks that cannot leave by themselves. With `requeue`, start the job again if Slurm allows it."""
+    commands = [["scontrol", "requeue", str(job_id())]] * (requeue and in_batch_job())
+    for command in [*commands, ["scancel", "--signal=KILL", step]]:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            if subprocess.run(command, timeout=5).returncode == 0:
+                return
 
 
 def scontrol(*words: str) -> str:

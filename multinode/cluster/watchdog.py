@@ -4,19 +4,19 @@ It uses the roll call's own sockets, so it still works when NCCL or gloo hangs. 
 badly comes through here, which is how the cause is printed once and every rank leaves.
 """
 
+import atexit
 import contextlib
 import os
 import queue
 import selectors
 import signal
-import subprocess
 import sys
 import threading
 import time
 from dataclasses import replace
 from typing import NoReturn
 
-from multinode.cluster import diagnosis, signals
+from multinode.cluster import diagnosis, signals, slurm
 from multinode.cluster.diagnosis import Status
 from multinode.cluster.link import Message
 from multinode.cluster.meeting import Meeting, say
@@ -38,6 +38,7 @@ class Watchdog:
         self.now = self.moved = self.excused = self.noticed = 0.0
         self.heard = dict.fromkeys(self.links, 0.0)
         self.finished: set[int] = set()
+        self.lost: list[int] = []  # the ranks whose link has closed
         self.store_port: queue.SimpleQueue[int] = queue.SimpleQueue()  # rank 0 sends it over these links
         self.catch_exceptions()
         self.thread = threading.Thread(target=self.watch, name="watchdog", daemon=True)
@@ -69,6 +70,10 @@ class Watchdog:
         if self.links:
             self.thread.join()
         sys.excepthook = sys.__excepthook__
+        # All is saved. A library that hangs while Python shuts down must not keep the GPUs billed.
+        last_resort = threading.Timer(20, signals.exit_now, [0])
+        last_resort.daemon = True
+        atexit.register(last_resort.start)
 
     def watch(self) -> None:
         selector = selectors.DefaultSelector()
@@ -79,7 +84,7 @@ class Watchdog:
             ready = [key.data for key, _ in selector.select(0.1)]
             self.now += min(time.monotonic() - last, 1.0)
             last = time.monotonic()
-            lost = [rank for rank in ready if not self.links[rank].read()]
+            self.lost = lost = [rank for rank in ready if not self.links[rank].read()]
             for rank, link in self.links.items():
                 while link.inbox:
                     self.handle(rank, link.inbox.pop(0))
@@ -166,6 +171,7 @@ class Watchdog:
         survivors = [rank for rank in range(len(self.hosts)) if rank not in culprits]
         alone = {self.hosts[rank] for rank in culprits} - {self.hosts[rank] for rank in survivors}
         if alone and self.meeting.place.launcher == "srun" and self.rank == survivors[0]:
-            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                subprocess.run(["scancel", "--signal=KILL", self.meeting.place.job], timeout=5)
+            silent = [self.links[rank] for rank in culprits if rank in self.links and rank not in self.lost]
+            if silent:  # for a rank that died with its node, srun must wait: Slurm will requeue the job
+                slurm.end_step(self.meeting.place.job, requeue=any(link.cut for link in silent))
         signals.exit_now(status)

@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -40,6 +41,7 @@ class Step(NamedTuple):
 class Data:
     def __init__(self, task: Task, flags: Flags, job: Job) -> None:
         self.task, self.flags, self.job = task, flags, job
+        self.loading: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
         job.mark("preparing data", slow=True)
         with blame(type(task)):
             job.once(task.prepare)
@@ -120,6 +122,16 @@ class Data:
         raise InputError(f"{where(self.task.tokens)}: no training sample has a token to learn from")
 
     def load(self, make: Callable[[int], Batch], numbers: range) -> Iterator[Batch]:
+        batches = self.generate(make, numbers)
+        self.loading.add(batches)
+        return batches
+
+    def close(self) -> None:
+        """End the loader workers. They ignore TERM, so at exit Python would wait for them for ever."""
+        for batches in list(self.loading):
+            batches.close()
+
+    def generate(self, make: Callable[[int], Batch], numbers: range) -> Generator[Batch, None, None]:
         device = self.job.device
         loader = DataLoader(
             Made(make),

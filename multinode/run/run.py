@@ -133,6 +133,7 @@ class Run:
     def finish(self) -> None:
         job, flags = self.job, self.flags
         job.mark("finishing", slow=True)
+        self.data.close()
         if not self.idle:
             self.saver.wait()
             if job.rank == 0:

@@ -50,6 +50,7 @@ class Faulty(GPTTask):
         STRUCK.touch()
         while KIND == "hold" and not signals.received:
             time.sleep(0.05)
+        time.sleep(2 * (KIND == "hold"))  # a real step and save take time, in which nothing may kill them
         if KIND in ("STOP", "KILL"):
             os.kill(os.getpid(), signal.Signals[f"SIG{KIND}"])
         if KIND == "exception":

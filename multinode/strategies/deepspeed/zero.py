@@ -107,3 +107,6 @@ class ZeroState(State):
 
     def loaded(self) -> None:
         self.zero.refresh_fp32_params()  # else its own copy of the old weights would come back after a step
+        weight: Any
+        for weight in self.parameters.values() if self.stage == 3 else []:
+            weight.ds_secondary_tensor = None  # hpZ's copy of them, which the next pass would use
