@@ -4,7 +4,7 @@ PYTHON ?= python3
 SITE := source configs/site.sh &&
 PYTEST := $(SITE) .venv/bin/python -m pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: demo install horovod test quick matrix lint test-tools
+.PHONY: demo install horovod test quick matrix lint docs test-tools
 
 demo: install
 	$(SITE) .venv/bin/python vanilla.py --config=configs/runs/demo.yaml --devices=2 --accelerator=cpu
@@ -33,6 +33,9 @@ quick: install
 
 matrix: test-tools
 	$(PYTEST)
+
+docs: install
+	$(SITE) .venv/bin/python docs/make_flags.py >docs/flags.md
 
 lint: install
 	.venv/bin/ruff check .

@@ -110,7 +110,7 @@ class Module(L.LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.run.job.mark("optimizer")
-        # Trainer's gradient_clip_val knows neither FairScale's shards nor Horovod's order, and hides the norm.
+        # Trainer's gradient_clip_val hides the norm, and knows nothing of FairScale or Horovod.
         self.strategy.clip_gradients(self.run.flags.grad_clip)
 
     def validation_step(self, batch: Batch) -> dict[str, torch.Tensor]:
@@ -148,8 +148,8 @@ class Bookkeeping(L.Callback):
         self.means = self.run.start_validation()
 
     def on_validation_batch_end(
-        self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, *_: Any
-    ) -> None:  # type: ignore[override]
+        self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, index: int, loader: int = 0
+    ) -> None:
         self.means.add(outputs, batch.weight)  # padding has weight 0
 
     def on_validation_end(self, trainer: L.Trainer, module: Any) -> None:

@@ -66,7 +66,7 @@ def read(argv: list[str]) -> Settings:
     if "task" in given:
         given["task"] = loading.locate(given["task"])
 
-    launch = {"run_name": slurm.default_run_name()} | given
+    launch: dict[str, Any] = {"run_name": slurm.default_run_name()} | given
     stored, started = open_run(Flags(**launch))
     task_name = given.get("task", stored.get("task", Flags.task))
     if started and differs(stored["task"], task_name):
@@ -139,10 +139,8 @@ def overlay(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
 
 def differs(old: Any, new: Any) -> bool:
     # A path that is gone may be replaced, or a run could never move to another disk or cluster.
-    moved = all(isinstance(path, str) and os.path.isabs(path) for path in (old, new)) and not os.path.exists(
-        old
-    )
-    return old != new and not moved
+    paths = all(isinstance(path, str) and os.path.isabs(path) for path in (old, new))
+    return old != new and not (paths and not os.path.exists(old))
 
 
 def changed(name: str, old: Any, new: Any) -> InputError:

@@ -29,7 +29,13 @@ PATIENCE = 120  # seconds before a test gives up on a job
 # process that has done it once. Those that are about launching start the real commands.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["torch._inductor.compile_fx", "torch.distributed.checkpoint", "torch.distributed.fsdp", "lightning", "pytest"]
+    [
+        "torch._inductor.compile_fx",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "lightning",
+        "pytest",
+    ]
     + ["deepspeed.runtime.engine", "deepspeed.runtime.zero.muon.muon_optimizer", "fairscale.optim"]
 )
 

@@ -95,7 +95,9 @@ def transformers():
     return transformers
 
 
-def test_hf_starts_at_the_loss_of_transformers_and_exports_a_better_model(train, tool, transformers, run, tmp_path):
+def test_hf_starts_at_the_loss_of_transformers_and_exports_a_better_model(
+    train, tool, transformers, run, tmp_path
+):
     texts = [f"Node {number} waits for" + " the queue" * (number % 4 + 1) for number in range(30)]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     flags = {"task": "hf", "data": "a.jsonl", "batch_size": 2, "max_steps": 3, "accelerator": "cpu"}
@@ -117,12 +119,16 @@ def test_hf_starts_at_the_loss_of_transformers_and_exports_a_better_model(train,
 
 def test_hf_says_how_to_fetch_a_model_ahead(python, run):
     flags = {"task": "hf", "model": "nobody/nothing", "accelerator": "cpu"}
-    python("vanilla", flags, env={"HF_HUB_OFFLINE": 1}).wait().refused("nobody/nothing", "--dry_run on a login node")
+    python("vanilla", flags, env={"HF_HUB_OFFLINE": 1}).wait().refused(
+        "nobody/nothing", "--dry_run on a login node"
+    )
     assert not run.exists()
 
 
 def test_make_tokens_writes_what_the_gpt_task_reads(shell, transformers, corpus, tmp_path):
-    shell(sys.executable, ROOT / "examples/make_tokens.py", corpus, "out", f"--tokenizer={DISTILGPT2}").wait().ok()
+    shell(
+        sys.executable, ROOT / "examples/make_tokens.py", corpus, "out", f"--tokenizer={DISTILGPT2}"
+    ).wait().ok()
     ids = np.concatenate([np.fromfile(tmp_path / f"out/{name}.bin", "<u2") for name in ("train", "val")])
     assert transformers.AutoTokenizer.from_pretrained(DISTILGPT2).decode(ids[:-1]) == corpus.read_text()
     assert windows(tmp_path / "out")[0][0].tolist() == ids[:9].tolist()

@@ -101,7 +101,9 @@ def test_a_full_disk_is_named_and_spares_the_earlier_checkpoint(train, tiny, run
     mount = ["mount", "-t", "tmpfs", "-o", "size=900k", "tmpfs", run.parent]
     need(subprocess.run(mount, capture_output=True).returncode == 0, "root, to mount a small disk")
     try:
-        train("vanilla", 2, tiny, checkpoint_every=5, keep_checkpoints=1).failed("No space left", "step 10", "--resume")
+        train("vanilla", 2, tiny, checkpoint_every=5, keep_checkpoints=1).failed(
+            "No space left", "step 10", "--resume"
+        )
         assert steps_saved(run) == [5]
         subprocess.run(["mount", "-o", "remount,size=9m", run.parent], check=True)
         train("vanilla", 2, AGAIN).ok()
@@ -170,7 +172,11 @@ def test_an_export_loads_into_the_plain_model_and_starts_new_runs(train, tool, t
         assert "qkv.bias" in name or torch.allclose(model.state_dict()[name], weight, atol=1e-4), name
     tool("export", run, "--output", file).refused("exists already")
 
-    for name, source, strategy in [("a", file, "deepspeed_stage_3"), ("b", run, "deepspeed"), ("c", file, "fsdp")]:
+    for name, source, strategy in [
+        ("a", file, "deepspeed_stage_3"),
+        ("b", run, "deepspeed"),
+        ("c", file, "fsdp"),
+    ]:
         train("vanilla", 3, tiny, run_name=name, init_from=source, strategy=strategy, lr=0, max_steps=1).ok()
         assert rows(run.with_name(name))[-1]["val_loss"] == pytest.approx(rows(run)[-1]["val_loss"], abs=1e-5)
     train("vanilla", 1, tiny, run_name="d", init_from=file, width=16).refused("does not fit")

@@ -13,7 +13,11 @@ HUGGING_FACE = {
     "bf16": {"enabled": "auto"},
     "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
     "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
-    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"},
+    "zero_optimization": {
+        "stage": 3,
+        "reduce_bucket_size": "auto",
+        "stage3_param_persistence_threshold": "auto",
+    },
     "gradient_accumulation_steps": "auto",
     "gradient_clipping": "auto",
     "train_batch_size": "auto",
@@ -39,7 +43,11 @@ def test_a_file_from_hugging_face_saved_on_windows_trains_and_resumes(train, tin
 
 @pytest.mark.quick
 def test_its_values_become_flags(tmp_path):
-    config = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 5, "bf16": {"enabled": True}}
+    config = {
+        "train_micro_batch_size_per_gpu": 3,
+        "gradient_accumulation_steps": 5,
+        "bf16": {"enabled": True},
+    }
     flags = adopt(tmp_path, json.dumps(config | {"optimizer": {"params": {"lr": 3e-5, "betas": [0.8, 0.9]}}}))
     assert (flags.strategy, flags.batch_size, flags.global_batch_size) == ("deepspeed", 3, 30)
     assert (flags.lr, flags.beta1, flags.beta2, flags.precision) == (3e-5, 0.8, 0.9, "bf16")

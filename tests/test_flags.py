@@ -18,7 +18,9 @@ def read(*argv):
     return settings.read(list(argv)).flags
 
 
-@pytest.mark.parametrize("name", ["1e3", "2026_12_25", "a,b", "exp#3", "None", "True", "[x]", "007", "a b", "$(id)"])
+@pytest.mark.parametrize(
+    "name", ["1e3", "2026_12_25", "a,b", "exp#3", "None", "True", "[x]", "007", "a b", "$(id)"]
+)
 def test_text_stays_as_typed(name):
     assert read(f"--run_name={name}").run_name == read("--run_name", name).run_name == name
 
@@ -101,6 +103,11 @@ def test_a_mistake_in_a_config_has_its_line(tmp_path, text):
         read(f"--config={tmp_path / 'a.yaml'}")
 
 
+def test_the_reference_of_the_flags_is_current():
+    made = subprocess.check_output([sys.executable, ROOT / "docs/make_flags.py"], text=True)
+    assert (ROOT / "docs/flags.md").read_text() == made, "run `make docs`"
+
+
 def test_a_missing_library_is_refused_with_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "fairscale", None)
     with pytest.raises(InputError, match="pip install fairscale"):
@@ -109,7 +116,8 @@ def test_a_missing_library_is_refused_with_its_command(monkeypatch):
 
 
 def test_vanilla_imports_no_library_that_it_was_not_asked_for():
-    code = "import sys, vanilla; print({'lightning', 'deepspeed', 'fairscale', 'horovod', 'wandb'} & {*sys.modules})"
+    libraries = {"lightning", "deepspeed", "fairscale", "horovod", "wandb"}
+    code = f"import sys, vanilla; print({libraries} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 

@@ -6,7 +6,9 @@ import torch
 from harness import CELLS, SCRIPTS, TASKS, need_strategy, rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-STAGES = [(script, f"deepspeed_stage_{stage}") for script in SCRIPTS for stage in ("3", "2_offload", "3_offload")]
+STAGES = [
+    (script, f"deepspeed_stage_{stage}") for script in SCRIPTS for stage in ("3", "2_offload", "3_offload")
+]
 
 
 @pytest.fixture

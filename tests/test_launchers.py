@@ -29,7 +29,9 @@ LAUNCHES = {
 COVERING = dict(zip(LAUNCHES, [CELLS[8], CELLS[0], CELLS[2], CELLS[6], CELLS[4], CELLS[1]], strict=True))
 # Each launcher with each strategy, and with each script.
 CASES = [(name, *CELLS[2 * i + (i + j) % 2]) for j, name in enumerate(LAUNCHES) for i in range(5)]
-CASES = [(name, *cell) for name, cell in COVERING.items()] + [beyond(*c) for c in CASES if COVERING[c[0]] != c[1:]]
+CASES = [(name, *cell) for name, cell in COVERING.items()] + [
+    beyond(*c) for c in CASES if COVERING[c[0]] != c[1:]
+]
 
 
 @pytest.fixture
@@ -71,10 +73,14 @@ def test_a_launcher_follows_the_curve(cluster, line, tiny, run, launcher, script
     bare.follows(run, tiny)
     layout = json.loads((run / "flags.json").read_text())["layout"]
     hosts = {"srun, uneven and cyclic": "gcn1 gcn2 gcn1", "srun, rank 0 on the second node": "gcn2 gcn1"}
-    assert layout["world_size"] > 1 and layout["hosts"] == hosts.get(launcher, " ".join(layout["hosts"])).split()
+    assert (
+        layout["world_size"] > 1 and layout["hosts"] == hosts.get(launcher, " ".join(layout["hosts"])).split()
+    )
 
 
-@pytest.mark.parametrize("variable, cell", [("NODE_RANK", CELLS[0]), beyond("RANK", CELLS[3]), beyond("NODE_RANK", CELLS[9])])
+@pytest.mark.parametrize(
+    "variable, cell", [("NODE_RANK", CELLS[0]), beyond("RANK", CELLS[3]), beyond("NODE_RANK", CELLS[9])]
+)
 def test_variables_set_by_hand(cluster, by_hand, tiny, run, variable, cell):
     # Debian puts a node's own name on loopback, and NCCL's pattern here also selects Docker's bridge.
     hosts = cluster.home / "gcn1/hosts"
@@ -93,7 +99,9 @@ def test_several_nodes_but_no_srun(cluster, line):
 
 
 def test_fewer_tasks_than_the_job_expects(cluster, line):
-    cluster.salloc("-N2 -n4", f"WORLD_SIZE=4 srun -n2 python {line()}").wait(20).refused("started 2", "WORLD_SIZE=4")
+    cluster.salloc("-N2 -n4", f"WORLD_SIZE=4 srun -n2 python {line()}").wait(20).refused(
+        "started 2", "WORLD_SIZE=4"
+    )
 
 
 def test_nodes_that_disagree_with_the_launcher(srun):
@@ -101,20 +109,24 @@ def test_nodes_that_disagree_with_the_launcher(srun):
 
 
 def test_a_rank_that_never_arrives(srun):
-    srun('[[ $SLURM_PROCID == 1 ]] && exit', timeout=3).wait(23).failed("rank 1 (on gcn2) never arrived")
+    srun("[[ $SLURM_PROCID == 1 ]] && exit", timeout=3).wait(23).failed("rank 1 (on gcn2) never arrived")
 
 
 def test_a_rank_0_that_never_arrives(srun):
-    srun('[[ $SLURM_PROCID == 0 ]] && exit', timeout=3).wait(23).failed("cannot reach rank 0 at gcn1")
+    srun("[[ $SLURM_PROCID == 0 ]] && exit", timeout=3).wait(23).failed("cannot reach rank 0 at gcn1")
 
 
-@pytest.mark.parametrize("master, message", [("nowhere", "does not resolve"), ("10.78.0.1", "cannot be reached")])
+@pytest.mark.parametrize(
+    "master, message", [("nowhere", "does not resolve"), ("10.78.0.1", "cannot be reached")]
+)
 def test_a_master_that_is_not_there(srun, master, message):
     srun(env={"MASTER_ADDR": master}).wait(20).failed(f"MASTER_ADDR={master} {message}")
 
 
 def test_a_port_that_is_taken(cluster, srun):
-    squatter = "import socket, time; s = socket.create_server(('', 23456)); print('up', flush=True); time.sleep(60)"
+    squatter = (
+        "import socket, time; s = socket.create_server(('', 23456)); print('up', flush=True); time.sleep(60)"
+    )
     other = cluster.start(sys.executable, "-c", squatter, on="gcn1")
     wait_for(lambda: other.log)
     srun(env={"MASTER_PORT": 23456}).wait(20).failed("port 23456 on gcn1 is taken")
@@ -123,7 +135,10 @@ def test_a_port_that_is_taken(cluster, srun):
 
 @pytest.mark.parametrize(
     "variable, value, message",
-    [("NCCL_SOCKET_IFNAME", "=eno1", "matches no interface"), ("GLOO_SOCKET_IFNAME", "docker0", "cannot reach")],
+    [
+        ("NCCL_SOCKET_IFNAME", "=eno1", "matches no interface"),
+        ("GLOO_SOCKET_IFNAME", "docker0", "cannot reach"),
+    ],
 )
 def test_a_wrong_interface_is_reported_with_the_right_one(srun, variable, value, message):
     srun(env={variable: value}).wait().refused(message, f"Use {variable}=eno1np0")

@@ -17,7 +17,9 @@ pytestmark = pytest.mark.quick
 
 @given(st.integers(1, 600), st.integers(0, 2**63 - 1), st.integers(0, 5))
 def test_an_epoch_has_each_sample_once(size, seed, epoch):
-    assert sorted(order.sample_at(epoch * size + place, size, seed) for place in range(size)) == list(range(size))
+    assert sorted(order.sample_at(epoch * size + place, size, seed) for place in range(size)) == list(
+        range(size)
+    )
 
 
 def test_the_order_never_changes_and_is_shuffled():
@@ -55,7 +57,13 @@ def test_replicas_share_the_writing_evenly(sizes, ranks):
 
 @pytest.mark.parametrize(
     "pattern, chosen",
-    [("eno", "eno1 eno10"), ("=eno1", "eno1"), ("ib,lo", "lo ib0"), ("^lo,eno", "ib0"), ("^=eno1", "lo eno10 ib0")],
+    [
+        ("eno", "eno1 eno10"),
+        ("=eno1", "eno1"),
+        ("ib,lo", "lo ib0"),
+        ("^lo,eno", "ib0"),
+        ("^=eno1", "lo eno10 ib0"),
+    ],
 )
 def test_nccl_interface_patterns(pattern, chosen):
     assert network.matching(pattern, ["lo", "eno1", "eno10", "ib0"]) == chosen.split()
@@ -63,11 +71,15 @@ def test_nccl_interface_patterns(pattern, chosen):
 
 @pytest.mark.parametrize("counts, hosts", [("2(x2),1", "aabbc"), ("3,1(x2)", "aaabc")])
 def test_slurm_task_counts(counts, hosts):
-    assert slurm.task_hosts({"SLURM_STEP_TASKS_PER_NODE": counts, "SLURM_STEP_NODELIST": "a,b,c"}) == list(hosts)
+    assert slurm.task_hosts({"SLURM_STEP_TASKS_PER_NODE": counts, "SLURM_STEP_NODELIST": "a,b,c"}) == list(
+        hosts
+    )
 
 
 def test_a_batch_shell_is_not_a_rank():
-    assert launcher.detect({"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_JOB_ID": "1"}).launcher == "python"
+    assert (
+        launcher.detect({"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_JOB_ID": "1"}).launcher == "python"
+    )
 
 
 @given(st.integers(0, 2**32))

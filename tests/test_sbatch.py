@@ -58,7 +58,9 @@ HYBRID = [(script, strategy) for script in SCRIPTS for strategy in ("fsdp", "dee
 def test_hybrid_sharding_learns_and_resumes(cluster, train, tiny, run, script, strategy):
     flags = tiny | {"run_name": "run", "strategy": strategy, "hybrid_shard": True, "batch_size": 3}
     train("vanilla", 1, tiny, stop_after=3).ok()
-    cluster.sbatch(script, f"--ntasks-per-node=2 {LEAN}", flags | {"resume": True, "stop_after": 12}).wait().ok()
+    cluster.sbatch(
+        script, f"--ntasks-per-node=2 {LEAN}", flags | {"resume": True, "stop_after": 12}
+    ).wait().ok()
     train("vanilla", 1, tiny, resume=True, strategy="ddp").ok()  # which forgets --hybrid_shard
     bare.follows(run, tiny)
 
@@ -103,7 +105,10 @@ def test_snellius_under_lmod(cluster, tiny, run, tmp_path):
     need(lmod.exists(), "Debian's lmod")
     # As there, 2023 makes the other modules visible. This Python has none of our libraries.
     stand_ins = {"top/2023": f'prepend_path("MODULEPATH", "{tmp_path}/stack")', "stack/foss/2023a": ""}
-    stand_ins |= {"stack/Python/3.11.3-GCCcore-12.3.0": 'prepend_path("PATH", "/usr/bin")', "stack/CUDA/12.4.0": ""}
+    stand_ins |= {
+        "stack/Python/3.11.3-GCCcore-12.3.0": 'prepend_path("PATH", "/usr/bin")',
+        "stack/CUDA/12.4.0": "",
+    }
     for name, text in stand_ins.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / f"{name}.lua").write_text(text + "\n")
@@ -141,17 +146,24 @@ def test_juwels_reaches_the_master_by_its_infiniband_name(cluster, tiny, run):
     for node in ("gcn1", "gcn2"):
         cluster.ask("sh", "-c", "ip link set eno1np0 down name ib0 && ip link set ib0 up", on=node)
         (cluster.home / node / "hosts").write_text(
-            f"127.0.0.1 localhost\n10.77.0.254 login\n172.17.0.1 gcn1\n10.77.0.1 gcn1i\n10.77.0.2 gcn2 gcn2i\n"
+            "127.0.0.1 localhost\n10.77.0.254 login\n172.17.0.1 gcn1\n10.77.0.1 gcn1i\n10.77.0.2 gcn2 gcn2i\n"
         )
     flags = tiny | {"run_name": "run", "batch_size": 6, "stop_after": 1}
-    assert "over ib0" in cluster.sbatch("vanilla", TWO, flags, {"MULTINODE_SITE": "juwelsbooster"}).wait().ok().log
+    assert (
+        "over ib0"
+        in cluster.sbatch("vanilla", TWO, flags, {"MULTINODE_SITE": "juwelsbooster"}).wait().ok().log
+    )
 
 
 @pytest.mark.quick
 def test_perlmutter_settings():
-    lines = f'module() {{ echo "module $*"; }}; SLURM_JOB_ID=1; source {ROOT}/configs/sites/perlmutter.sh; env'
+    lines = (
+        f'module() {{ echo "module $*"; }}; SLURM_JOB_ID=1; source {ROOT}/configs/sites/perlmutter.sh; env'
+    )
     shown = subprocess.check_output(["bash", "-ec", lines], text=True).splitlines()
-    assert {"module load nccl", "NCCL_SOCKET_IFNAME=hsn", "SLURM_GPU_BIND=none", "NCCL_CROSS_NIC=1"} <= {*shown}
+    assert {"module load nccl", "NCCL_SOCKET_IFNAME=hsn", "SLURM_GPU_BIND=none", "NCCL_CROSS_NIC=1"} <= {
+        *shown
+    }
 
 
 def test_the_minimal_example_gives_one_curve(cluster, tmp_path):

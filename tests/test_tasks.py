@@ -8,7 +8,18 @@ from safetensors.torch import load_file, save_file
 
 from multinode.run.restoring import read_weights
 
-FEATURES = ["frozen", "tied", "buffers", "ragged", "small_validation", "loaded", "sgd", "scalar", "adafactor", "unused"]
+FEATURES = [
+    "frozen",
+    "tied",
+    "buffers",
+    "ragged",
+    "small_validation",
+    "loaded",
+    "sgd",
+    "scalar",
+    "adafactor",
+    "unused",
+]
 WITH_ZERO_3 = CELLS + [(script, "deepspeed_stage_3") for script in SCRIPTS]
 REFUSED = {
     "unused": {"fsdp", "deepspeed", "deepspeed_stage_3", "fairscale", "horovod"},
@@ -30,20 +41,36 @@ def stop_and_resume(train, script, strategy, flags):
     train(script, 2, flags, resume=True).ok()
 
 
-@pytest.mark.parametrize("script, strategy", sample(WITH_ZERO_3, lambda *cell: WITH_ZERO_3.index(cell) % 4 in (0, 3)))
+@pytest.mark.parametrize(
+    "script, strategy", sample(WITH_ZERO_3, lambda *cell: WITH_ZERO_3.index(cell) % 4 in (0, 3))
+)
 def test_all_that_a_cell_takes_at_once(train, awkward, run, script, strategy):
-    taken = [name for name in FEATURES if strategy not in REFUSED.get(name, ()) and name not in ("sgd", "adafactor")]
+    taken = [
+        name
+        for name in FEATURES
+        if strategy not in REFUSED.get(name, ()) and name not in ("sgd", "adafactor")
+    ]
     flags = awkward | {"features": ",".join(taken)}
     stop_and_resume(train, script, strategy, flags)
     bare.follows(run, flags)
 
 
-CHOSEN = {("vanilla", "fsdp"): "scalar", ("lightning", "deepspeed"): "adafactor", ("vanilla", "horovod"): "unused"}
-CHOSEN |= {("lightning", "fairscale"): "adafactor", ("vanilla", "deepspeed"): "sgd", ("lightning", "ddp"): "unused"}
+CHOSEN = {
+    ("vanilla", "fsdp"): "scalar",
+    ("lightning", "deepspeed"): "adafactor",
+    ("vanilla", "horovod"): "unused",
+}
+CHOSEN |= {
+    ("lightning", "fairscale"): "adafactor",
+    ("vanilla", "deepspeed"): "sgd",
+    ("lightning", "ddp"): "unused",
+}
 ALONE = [(*cell, feature) for cell in WITH_ZERO_3 for feature in FEATURES]
 
 
-@pytest.mark.parametrize("script, strategy, feature", sample(ALONE, lambda *case: CHOSEN.get(case[:2]) == case[2]))
+@pytest.mark.parametrize(
+    "script, strategy, feature", sample(ALONE, lambda *case: CHOSEN.get(case[:2]) == case[2])
+)
 def test_a_feature_follows_the_curve_or_is_refused_by_name(train, awkward, run, script, strategy, feature):
     flags = awkward | {"features": feature}
     if strategy in REFUSED.get(feature, ()):
@@ -63,9 +90,13 @@ def test_batchnorm_trains_and_resumes(train, awkward, run, script, strategy, pre
     assert read_weights(run / "checkpoints/step_20")["norm.num_batches_tracked"] == 7 * 2 + 13 * 2
 
 
-@pytest.mark.parametrize("script, strategy", sample(WITH_ZERO_3, lambda script, strategy: script == "vanilla"))
+@pytest.mark.parametrize(
+    "script, strategy", sample(WITH_ZERO_3, lambda script, strategy: script == "vanilla")
+)
 def test_unused_parameters_that_are_not_declared_are_named(train, awkward, script, strategy):
-    train(script, 2, awkward, strategy=strategy, features="undeclared").refused("on 4 of", "unused_parameters")
+    train(script, 2, awkward, strategy=strategy, features="undeclared").refused(
+        "on 4 of", "unused_parameters"
+    )
 
 
 @pytest.mark.quick
@@ -97,8 +128,19 @@ def test_a_mistake_is_refused_at_its_line(train, run, tmp_path, old, new, messag
 
 
 def test_a_mistake_in_the_loss_points_at_its_line(train, tmp_path):
-    (tmp_path / "task.py").write_text((ROOT / "examples/task.py").read_text().replace("Linear(2,", "Linear(3,"))
+    (tmp_path / "task.py").write_text(
+        (ROOT / "examples/task.py").read_text().replace("Linear(2,", "Linear(3,")
+    )
     train("lightning", 2, {"task": "task.py"}).failed("task.py:23: RuntimeError")
+
+
+def test_the_workers_of_a_validation_end_with_it(start, tiny, held):
+    flags = tiny | {"task": TASKS / "faulty.py", "workers": 2, "eval_every": 1}
+    job = start("lightning", 1, flags, env={"FAULT": "hold:0:9"})
+    held()
+    assert job.log.count("val_loss") == 4 and len(job.processes()[0].children()) == 2  # training's own
+    job.processes()[0].terminate()
+    job.wait().ok()
 
 
 def test_a_task_imports_its_neighbours_and_prepares_once(train, tmp_path):

@@ -28,7 +28,9 @@ def test_from_a_wheel_in_a_path_with_a_space(shell, cluster, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     shell(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir=dist", ROOT).wait().ok()
-    shell(*pip, "--python", venv / "bin/python", "install", "--no-deps", *tmp_path.glob("dist/*.whl")).wait().ok()
+    shell(
+        *pip, "--python", venv / "bin/python", "install", "--no-deps", *tmp_path.glob("dist/*.whl")
+    ).wait().ok()
     # The libraries are borrowed, to save minutes. The checkout is not: only a site folder's .pth files count.
     (next(venv.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     shell(venv / "bin/multinode", "new", project).wait().ok()
@@ -60,8 +62,8 @@ def test_doctor_tests_an_allocation(cluster):
 
 def test_compare_has_a_row_for_a_cell_that_fails_and_plot_draws_the_rest(tool, tiny, tmp_path):
     flags = words(tiny | {"task": TASKS / "faulty.py", "batch_size": 12})
-    cells = "--cells=vanilla:ddp,vanilla:fsdp,vanilla:auto"
-    log = tool("compare", cells, "--steps=4", *flags, env={"FAULT": "memory:0:3"}).ok().log  # strikes the first
+    cells = "--cells=vanilla:ddp,vanilla:fsdp,vanilla:auto"  # the fault strikes the first
+    log = tool("compare", cells, "--steps=4", *flags, env={"FAULT": "memory:0:3"}).ok().log
     table = {line.split()[1]: line.split()[3:] for line in log.splitlines() if line.startswith("vanilla ")}
     assert table["ddp"][-3:] == ["out", "of", "memory"]
     assert float(table["fsdp"][0].replace(",", "")) > 0 and float(table["fsdp"][4]) < 1e-5

@@ -44,7 +44,11 @@ def test_offline_a_resumed_run_is_the_same_run(train, tiny, run):
     everything = [record for file in files for record in records(file)]
     runs = [record.run for record in everything if record.HasField("run")]
     assert len(files) == 2 and len({(r.run_id, r.project, r.display_name) for r in runs}) == 1
-    assert (runs[0].project, runs[0].display_name, values(runs[0].config.update)["lr"]) == ("mine", "run", 3e-3)
+    assert (runs[0].project, runs[0].display_name, values(runs[0].config.update)["lr"]) == (
+        "mine",
+        "run",
+        3e-3,
+    )
     history = [values(record.history.item) for record in everything if record.HasField("history")]
     assert [row["_step"] for row in history] == list(range(1, 21))
     assert [row["loss"] for row in history] == [row["loss"] for row in rows(run) if "loss" in row]

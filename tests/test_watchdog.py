@@ -29,7 +29,9 @@ def submit(cluster, faulty, held):
 @pytest.mark.parametrize("script, strategy", sample(CELLS, lambda *cell: cell == CELLS[0]))
 def test_a_frozen_rank_under_slurm(submit, script, strategy):
     job = submit("STOP:1:5", script, strategy=strategy)
-    job.wait(TIMEOUT + 20).failed("rank 1 on gcn2 stopped answering", "last heard at", "To continue the run: sbatch")
+    job.wait(TIMEOUT + 20).failed(
+        "rank 1 on gcn2 stopped answering", "last heard at", "To continue the run: sbatch"
+    )
 
 
 @pytest.mark.waits

@@ -10,8 +10,8 @@ from multinode.errors import JobError
 
 DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
 COMPILERS = ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py")
-COLLECTIVES = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/torch/cuda/")
-COLLECTIVES += ("/site-packages/horovod/", "/site-packages/deepspeed/", "/site-packages/fairscale/")
+COLLECTIVES = ["/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/torch/cuda/"]
+COLLECTIVES += ["/site-packages/horovod/", "/site-packages/deepspeed/", "/site-packages/fairscale/"]
 PLUMBING = ("/lightning/", "/torch/nn/modules/module.py", "/torch/utils/_contextlib.py")
 OUT_OF_MEMORY = (
     "Out of memory. These help, and leave the curve as it is: a smaller --batch_size with the same "

@@ -65,7 +65,8 @@ def checked(card: Message) -> Message:
 
 
 def host(place: Place, card: Message, timeout: float, links: list[Link]) -> Meeting:
-    listener, arrived, refusal = listen(place, timeout), {}, None
+    listener, refusal = listen(place, timeout), None
+    arrived: dict[tuple[int, ...], tuple[Message, Link]] = {}  # by seat
     deadline = time.monotonic() + timeout
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
@@ -199,8 +200,8 @@ def connect(place: Place, card: Message, timeout: float) -> Link:
         late = isinstance(problems[0], ConnectionRefusedError | TimeoutError)
         if time.monotonic() - started > (timeout if late else min(timeout, BRIEF)):
             raise JobError(
-                f"{card['host']} cannot reach rank 0 at {master}:{port}: {problems[0].strerror or 'no answer'}. "
-                f"Either rank 0 never arrived, or MASTER_ADDR is not its host{network.hint(master)}, "
-                "or MASTER_PORT is blocked."
+                f"{card['host']} cannot reach rank 0 at {master}:{port}: "
+                f"{problems[0].strerror or 'no answer'}. Either rank 0 never arrived, or MASTER_ADDR is not "
+                f"its host{network.hint(master)}, or MASTER_PORT is blocked."
             )
         time.sleep(0.05)

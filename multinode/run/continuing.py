@@ -59,7 +59,7 @@ def count_stalls(before: dict[str, Any], step: int) -> int:
     stalls: int = before["stalls"] + slurm.restarted() - before["restarts"]
     if stalls >= MOST_STALLS:
         raise JobError(
-            f"job {slurm.job_id()} was restarted {stalls} times in a row with no progress, and gives up at step "
-            f"{step}. Its time limit must be longer than its start-up plus the warning that --signal asks for."
+            f"job {slurm.job_id()} was restarted {stalls} times in a row with no progress, and gives up at "
+            f"step {step}. Its time limit must exceed its start-up plus the warning that --signal asks for."
         )
     return stalls

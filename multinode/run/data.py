@@ -67,7 +67,7 @@ class Data:
         self.val_passes = -(-len(self.val_indices) // (flags.batch_size * job.world_size))
 
     def steps(self, done: int, last: int) -> Iterator[Step]:
-        """The steps after `done`. All of a step's batches are read first, as each one's weight needs the rest."""
+        """The steps after `done`. A step's batches are read together: each one's weight needs the rest."""
         job, count = self.job, self.accumulation
         loaded = self.load(self.training_batch, range(done * count, last * count))
         for number in range(done + 1, last + 1):
@@ -144,9 +144,12 @@ class Data:
             multiprocessing_context="fork" if self.job.workers else None,
             pin_memory=device.type == "cuda",
         )
-        for batch in loader:
+        batches = iter(loader)
+        for number, batch in zip(numbers, batches, strict=False):
             if isinstance(batch, InputError):
                 raise batch
+            if number == numbers[-1]:  # Lightning never asks past the end, which is what ends the workers
+                next(batches, None)
             yield Batch(to_device(batch.data if batch.weight else self.filler, device), batch.weight)
 
 

@@ -18,11 +18,8 @@ RESERVED = {"run", "versions", "layout"}  # the keys of flags.json that are not 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.flags, self.metrics, self.saves = (
-            path / "flags.json",
-            path / "metrics.jsonl",
-            path / "checkpoints",
-        )
+        self.flags, self.metrics = path / "flags.json", path / "metrics.jsonl"
+        self.saves = path / "checkpoints"
 
     def exists(self) -> bool:
         try:

@@ -40,9 +40,8 @@ class Lock:
         self.thread.start()
 
     def read(self) -> str:
-        return os.pread(self.file, 1024, 0).decode(
-            errors="replace"
-        )  # closing any other handle would unlock it
+        # Through our own handle: closing any other would release the lock.
+        return os.pread(self.file, 1024, 0).decode(errors="replace")
 
     def beat(self) -> None:
         owner = f"job {slurm.job_id()}" if slurm.job_id() else f"process {os.getpid()}"

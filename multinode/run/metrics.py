@@ -39,11 +39,9 @@ class Meter:
 
     def record(self, step: Step, loss: Tensor, grad_norm: Tensor) -> None:
         self.unread.append((step.number, loss, grad_norm))
-        self.steps, self.tokens, self.waited = (
-            self.steps + 1,
-            self.tokens + step.tokens,
-            self.waited + step.waited,
-        )
+        self.steps += 1
+        self.tokens += step.tokens
+        self.waited += step.waited
         if len(self.unread) >= MOST_UNREAD:
             self.settle()
 
@@ -64,13 +62,14 @@ class Meter:
 
     def check(self, step: int, losses: tuple[float, ...]) -> None:
         if broken := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]:
-            problem = f"the loss is not finite at step {step}: {self.loss} on {diagnosis.name(broken, self.job.hosts)}"
+            who = diagnosis.name(broken, self.job.hosts)
+            problem = f"the loss is not finite at step {step}: {self.loss} on {who}"
         elif not math.isfinite(self.grad_norm):
             problem = f"the gradient norm is not finite at step {step}: {self.grad_norm}"
         elif self.zeros >= MOST_ZEROS:
             raise JobError(
-                f"the gradient norm has been exactly zero for {self.zeros} steps, up to step {step}, so nothing "
-                "is learnt. Check that the loss depends on the weights, and try without --hybrid_shard."
+                f"the gradient norm has been exactly zero for {self.zeros} steps, up to step {step}. "
+                "Check that the loss depends on the weights, and try without --hybrid_shard."
             )
         else:
             return

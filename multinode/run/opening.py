@@ -29,8 +29,8 @@ class Opening:
         job.mark("checking the checkpoint", slow=True)
         if settings.started and stored["run"]["samples"] != samples:
             raise InputError(
-                f"the data have changed: this run has {stored['run']['samples']} training and validation samples, "
-                f"and now there are {samples}. Put them back, or start a new run with --init_from."
+                f"the data have changed: this run has {stored['run']['samples']} training and validation "
+                f"samples, and now there are {samples}. Put them back, or start a new run with --init_from."
             )
         if stored:
             self.find_checkpoint()

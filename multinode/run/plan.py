@@ -18,24 +18,17 @@ def describe(launch: Launch, job: Job, data: Data, model: Model, folder: Path) -
     cards = ", ".join(dict.fromkeys(card.name for card in job.cards))
     accumulation = data.global_batch_size // (flags.batch_size * world_size)
     epochs = (flags.max_steps or 0) * data.global_batch_size / data.sizes[0]
+    form = f"{' (hybrid)' * flags.hybrid_shard}, {flags.precision}{', compiled' * flags.compile}"
+    total, warmup = data.global_batch_size, flags.warmup_steps
     rows = [
         ("run", folder),
-        (
-            "strategy",
-            f"{flags.strategy}{' (hybrid)' * flags.hybrid_shard}, {flags.precision}{', compiled' * flags.compile}",
-        ),
+        ("strategy", flags.strategy + form),
         ("ranks", f"{world_size}: {', '.join(hosts[:16])}{', ...' * (len(hosts) > 16)}"),
         ("devices", f"{cards}; {job.backend} over {job.interface}; {job.workers} loader workers a rank"),
         ("model", f"{flags.task}: {model.size:,} parameters, {model.trainable:,} of them trained"),
         ("data", f"{data.sizes[0]:,} samples; validating on {len(data.val_indices):,} of {data.sizes[1]:,}"),
-        (
-            "batch",
-            f"{flags.batch_size} x {world_size} ranks x {accumulation} accumulated = {data.global_batch_size}",
-        ),
-        (
-            "schedule",
-            f"{flags.max_steps} steps ({epochs:.3g} epochs), {flags.warmup_steps} of warm-up, lr {flags.lr:g}",
-        ),
+        ("batch", f"{flags.batch_size} x {world_size} ranks x {accumulation} accumulated = {total}"),
+        ("schedule", f"{flags.max_steps} steps ({epochs:.3g} epochs), {warmup} of warm-up, lr {flags.lr:g}"),
     ]
     return "\n".join([table(rows), *job.warnings, *changes(launch.settings), *launch.settings.notes])
 

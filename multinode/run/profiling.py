@@ -42,9 +42,8 @@ class Profiler:
             name, started, label = self.current
             label.__exit__(None, None, None)
             self.seconds[name] += time.perf_counter() - started  # type: ignore[assignment]
-        self.current = (
-            (phase, time.perf_counter(), torch.profiler.record_function(phase).__enter__()) if phase else None
-        )
+        if phase:
+            self.current = phase, time.perf_counter(), torch.profiler.record_function(phase).__enter__()
 
     def report(self, steps: int) -> None:
         self.folder.mkdir(exist_ok=True)

@@ -18,7 +18,7 @@ from multinode.tasks.model import Model
 
 def newest(folder: RunFolder, job: Job | None = None) -> tuple[int, dict[Path, str]]:
     """The step of the newest whole checkpoint (0 with none at all), and what is wrong with newer ones."""
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for step, path in reversed((job.once(folder.checkpoints) if job else folder.checkpoints()).items()):
         found = (
             job.gather(manifest.damage(path, job.rank, job.world_size)) if job else [manifest.damage(path)]

@@ -100,7 +100,8 @@ def share_out(held: list[list[tuple[str, int, int]]]) -> dict[tuple[str, int], i
     for rank, parts in enumerate(held):
         for key, start, size in parts:
             holders.setdefault((size, key, start), []).append(rank)
-    load, owners = [0] * len(held), {}
+    load = [0] * len(held)
+    owners: dict[tuple[str, int], int] = {}
     for (size, key, start), ranks in sorted(holders.items(), reverse=True):
         load[owners.setdefault((key, start), min(ranks, key=load.__getitem__))] += size
     return owners

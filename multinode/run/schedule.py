@@ -14,9 +14,9 @@ class Schedule:
         if flags.epochs:
             flags.max_steps = max(1, math.ceil(round(flags.epochs * steps_per_epoch, 6)))
         self.length = flags.max_steps = flags.max_steps or DEFAULT_STEPS
-        self.warmup = flags.warmup_steps = (
-            self.length // 20 if flags.warmup_steps is None else flags.warmup_steps
-        )
+        if flags.warmup_steps is None:
+            flags.warmup_steps = self.length // 20
+        self.warmup = flags.warmup_steps
 
     def factor(self, step: int) -> float:
         """The share of the peak rate at a step, counted from 1."""

@@ -33,9 +33,9 @@ class Progress:
             return
         unit = "tokens" if "tokens_per_s" in row else "samples"
         text = f"loss {row['loss']:.4f}  grad_norm {row['grad_norm']:.3f}  lr {row['lr']:.2e}"
-        text += f"  {row[f'{unit}_per_s']:,.0f} {unit}/s" + (
-            f"  MFU {row['mfu']:.1%}" if "mfu" in row else ""
-        )
+        text += f"  {row[f'{unit}_per_s']:,.0f} {unit}/s"
+        if "mfu" in row:
+            text += f"  MFU {row['mfu']:.1%}"
         if self.bar.disable:
             say(f"{head}  {text}  {row['step_ms']:.0f} ms/step")
         else:

@@ -59,9 +59,7 @@ class Tracker:
                     mark.write_text(str(row["step"]))
             run.finish()
         except Exception as error:
-            say(
-                f"Warning: W&B failed, and training goes on without it. metrics.jsonl has everything. {error!r}"
-            )
+            say(f"Warning: W&B failed ({error!r}). Training goes on, and metrics.jsonl has everything.")
         finally:
             self.imported.set()
 

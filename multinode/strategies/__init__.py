@@ -53,8 +53,8 @@ def check(settings: Settings, world_size: int) -> None:
         raise InputError(f"--hybrid_shard applies to fsdp and deepspeed_stage_3, not to --strategy={name}")
     if settings.task.unused_parameters and name not in ("auto", "ddp"):
         raise InputError(
-            f"--strategy={flags.strategy} cannot train a task with unused_parameters: it would wait for their "
-            "gradients, or update them as if they were zero. Use --strategy=ddp."
+            f"--strategy={flags.strategy} cannot train a task with unused_parameters: it would wait for "
+            "their gradients, or update them as if they were zero. Use --strategy=ddp."
         )
     if name == "deepspeed":
         from multinode.strategies.deepspeed import config

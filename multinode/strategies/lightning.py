@@ -1,4 +1,4 @@
-"""What lightning_train.py asks of a strategy, and how Lightning is told about a job that is joined already."""
+"""What lightning_train.py asks of a strategy, and how Lightning is told of a job that is joined already."""
 
 import logging
 import warnings

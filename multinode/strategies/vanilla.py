@@ -43,7 +43,7 @@ def need_elementwise(optimizer: torch.optim.Optimizer, strategy: str) -> torch.o
     name = type(optimizer).__name__
     if name not in ("Adam", "AdamW", "SGD", "RMSprop", "Adamax", "Adadelta", "NAdam", "RAdam", "Lion"):
         raise InputError(
-            f"--strategy={strategy} shows the optimizer slices of weights, and {name} is not known to give the "
-            "same result on those. Use ddp, fairscale or horovod, or an optimizer such as AdamW or SGD."
+            f"--strategy={strategy} shows the optimizer slices of weights, and {name} is not known to give "
+            "the same result on those. Use ddp, fairscale or horovod, or an optimizer such as AdamW or SGD."
         )
     return optimizer

@@ -51,7 +51,8 @@ def documents(files: list[Path], field: str) -> Iterator[tuple[str, bool]]:
         if file.suffix.lower() in (".jsonl", ".ndjson", ".json"):
             yield from ((text, True) for text in records(file, field))
             continue
-        lines, size = [], 0
+        lines: list[str] = []
+        size = 0
         for line in read_lines(file):
             if size > 2**20:  # a large file comes in pieces
                 yield "".join(lines), False

@@ -149,9 +149,8 @@ class Model(nn.Module):
         blanks = {}
         for key, tensor in own().items():
             if tensor.is_meta:
-                blank = torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 0).to(
-                    tensor.dtype
-                )
+                marker = torch.nan if tensor.is_floating_point() else 0
+                blank = torch.full(tensor.shape, marker, dtype=tensor.dtype)
                 if isinstance(tensor, nn.Parameter):
                     blank = nn.Parameter(blank, tensor.requires_grad)
                 torch.utils.swap_tensors(tensor, blank)  # unlike to_empty(), this keeps tied weights tied

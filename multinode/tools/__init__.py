@@ -35,9 +35,11 @@ def main() -> None:
     export.add_argument("--output", "-o", type=Path, help="a .safetensors file or a folder; else in the run")
 
     known, rest = parser.parse_known_args()
-    arguments = (
-        vars(known) | {"training_flags": rest} if known.tool == "compare" else vars(parser.parse_args())
-    )
+    if known.tool == "compare":
+        known.training_flags = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments = vars(known)
     try:
         importlib.import_module(f"multinode.tools.{arguments.pop('tool')}").main(**arguments)
     except (JobError, OSError) as error:

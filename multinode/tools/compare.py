@@ -101,7 +101,7 @@ def train(trial: Trial, each: int, words: list[str], folder: Path) -> None:
     if each:
         shape = [f"--nodes={trial.nodes}", f"--ntasks={trial.nodes * each}", f"--ntasks-per-node={each}"]
         cpus = [f"--cpus-per-task={cpus}" for cpus in [os.environ.get("SLURM_CPUS_PER_TASK")] if cpus]
-        command = ["srun", *shape, *cpus, "--wait=15", *command, f"--nodes={trial.nodes}"]
+        command = ["srun", *shape, *cpus, *command, f"--nodes={trial.nodes}"]
     env = {key: value for key, value in os.environ.items() if key not in ("WORLD_SIZE", "MASTER_ADDR")}
     log, run = folder / f"{name}.log", RunFolder(folder / name)
     with log.open("w") as out:

@@ -92,9 +92,9 @@ def verdict(strategy: str, imports: bool) -> str:
     if not imports or strategy not in strategies.INSTALL:
         return "can run" if imports else "installed"
     # In a process of its own, since a library that was compiled against another torch may crash.
-    code = f"import multinode.strategies.{strategy}.vanilla" + "; from horovod.torch import init" * (
-        strategy == "horovod"
-    )
+    code = f"import multinode.strategies.{strategy}.vanilla"
+    if strategy == "horovod":
+        code += "; from horovod.torch import init"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     last = done.stderr.strip().rpartition("\n")[2]
     return f"cannot run: {last}. Try: {strategies.INSTALL[strategy]}" if done.returncode else "can run"

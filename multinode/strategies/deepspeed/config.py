@@ -43,9 +43,7 @@ def read(flags: Flags) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise InputError(f"{path}: {twice[0]} is set twice")
-        return {
-            key: value for key, value in pairs if value != "auto"
-        }  # Hugging Face's "take it from the flags"
+        return {key: value for key, value in pairs if value != "auto"}  # Hugging Face's "as the flags say"
 
     try:
         config = json.loads(read_text(path), object_pairs_hook=section)

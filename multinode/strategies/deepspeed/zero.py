@@ -24,9 +24,7 @@ from multinode.tasks.model import Model
 def join(job: Job, flags: Flags) -> dict[str, Any]:
     """Point DeepSpeed at the job's process group, and return its whole configuration."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    warnings.filterwarnings(
-        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
-    )  # its own calls
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # It takes LOCAL_RANK for the index of the GPU, which is wrong when the launcher shows us just one.
     os.environ.update(
         RANK=str(job.rank), WORLD_SIZE=str(job.world_size), LOCAL_RANK=str(job.device.index or 0)
@@ -40,9 +38,7 @@ def join(job: Job, flags: Flags) -> dict[str, Any]:
     config["train_batch_size"] = flags.global_batch_size
     config["gradient_clipping"] = flags.grad_clip
     config["zero_allow_untested_optimizer"] = True
-    config["zero_force_ds_cpu_optimizer"] = (
-        False  # its own takes minutes to compile, and torch's is fused too
-    )
+    config["zero_force_ds_cpu_optimizer"] = False  # its own takes minutes to compile
     if flags.hybrid_shard:
         if sum(job.nodes, []) != list(range(job.world_size)):
             raise InputError(
@@ -51,7 +47,7 @@ def join(job: Job, flags: Flags) -> dict[str, Any]:
         size = config[files.ZERO].setdefault("zero_hpz_partition_size", len(job.node))
         if size != len(job.node):
             raise InputError(
-                f"zero_hpz_partition_size={size} contradicts --hybrid_shard, with {len(job.node)} ranks a node"
+                f"zero_hpz_partition_size={size} contradicts --hybrid_shard: a node has {len(job.node)} ranks"
             )
     try:
         DeepSpeedConfig(dict(config))

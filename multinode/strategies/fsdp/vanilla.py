@@ -15,9 +15,7 @@ class Strategy(Base):
     def __init__(self, model: Model, job: Job) -> None:
         fsdp.shard(model, job)
         self.module = model  # fully_shard() changes the model in place
-        self.optimizer = need_elementwise(
-            model.make_optimizer(), "fsdp"
-        )  # now, with the shards as parameters
+        self.optimizer = need_elementwise(model.make_optimizer(), "fsdp")  # now, over the shards
         self.state = State(model, self.optimizer)
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:

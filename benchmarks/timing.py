@@ -1,0 +1,112 @@
+"""Time training commands from outside, all in the same way: by when their lines of progress arrive."""
+
+import itertools
+import os
+import pickle
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+LOG_EVERY = 10
+Command = list[str]
+
+
+def words(**flags: Any) -> Command:
+    return [f"--{name}={value}" for name, value in flags.items()]
+
+
+def progress(command: Command, cwd: Path = ROOT) -> Iterator[tuple[int, int]]:
+    """Run a command. Yield each step that it logs, as it does so, with its process id."""
+    env, log = os.environ | {"PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}, []
+    with subprocess.Popen(
+        command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        for line in process.stdout or []:
+            log.append(line)
+            if found := re.search(r"(?:step|iter) (\d+)\S* +loss ", line):
+                yield int(found[1]), process.pid
+    if process.returncode:
+        sys.exit("".join([*log[-30:], f"Failed: {' '.join(command)}"]))
+
+
+def step_seconds(command: Command) -> float:
+    """The median over stretches of ten whole steps. The first two stretches compile and allocate."""
+    cwd = Path(command[1]).parent if command[1].endswith("/train.py") else ROOT  # nanoGPT needs its own
+    times = [(step, time.perf_counter()) for step, _ in progress(command, cwd) if step >= 2 * LOG_EVERY]
+    return statistics.median((b - a) / (last - first) for (first, a), (last, b) in itertools.pairwise(times))
+
+
+def race(commands: dict[str, Command], rounds: int) -> dict[str, list[float]]:
+    """Each command's seconds a step in each round. The order alternates, so that drift favours nobody."""
+    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    for number in range(rounds):
+        for name in list(commands)[:: -1 if number % 2 else 1]:
+            seconds[name].append(step_seconds(commands[name]))
+    return seconds
+
+
+def report(seconds: dict[str, list[float]], name: str, baseline: str) -> None:
+    ratios = [theirs / ours for ours, theirs in zip(seconds[name], seconds[baseline], strict=True)]
+    ours, theirs = (1000 * statistics.median(seconds[key]) for key in (name, baseline))
+    print(
+        f"{name} ({ours:.1f} ms a step) against {baseline} ({theirs:.1f} ms): "
+        f"{statistics.median(ratios):.3f}x the speed, from {min(ratios):.3f} to {max(ratios):.3f}",
+        flush=True,
+    )
+
+
+@dataclass
+class Recipe:
+    """One model, batch and corpus, as a command for each contender."""
+
+    folder: Path  # for the tokens and the runs
+    layers: int
+    heads: int
+    width: int
+    seq_len: int
+    vocab_size: int
+    batch_size: int
+    steps: int
+    device: str = "cpu"
+    accumulation: int = 1
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        tokens = np.random.default_rng(0).integers(self.vocab_size, size=2**21, dtype=np.uint16)
+        tokens.tofile(self.folder / "train.bin")
+        tokens[: 2**14].tofile(self.folder / "val.bin")
+        (self.folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": self.vocab_size}))  # for nanoGPT
+
+    def shared(self) -> Command:
+        names = ("layers", "heads", "width", "seq_len", "vocab_size", "batch_size", "compile")
+        return words(**{name: getattr(self, name) for name in names}, data=self.folder, max_steps=self.steps)
+
+    def ours(self, script: str, strategy: str = "ddp", ranks: int = 1) -> Command:
+        flags = words(strategy=strategy, devices=ranks, accelerator=self.device, bias=False, lr=1e-3)
+        flags += words(global_batch_size=self.batch_size * ranks * self.accumulation, log_every=LOG_EVERY)
+        flags += words(eval_every=0, eval_samples=1, checkpoint_every=0, out_dir=self.folder / "runs")
+        return [sys.executable, script, *self.shared(), *flags]
+
+    def bare(self, strategy: str = "none", ranks: int = 1) -> Command:
+        launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", "-m"] * (ranks > 1)
+        if strategy == "horovod":
+            launcher = ["horovod.runner.launch", "--gloo", "-np", str(ranks), sys.executable, "-m"]
+        flags = words(strategy=strategy, device=self.device, accumulation=self.accumulation)
+        return [sys.executable, "-m", *launcher, "benchmarks.bare", *self.shared(), *flags]
+
+    def nanogpt(self, checkout: Path) -> Command:
+        flags = words(n_layer=self.layers, n_head=self.heads, n_embd=self.width, block_size=self.seq_len)
+        flags += words(batch_size=self.batch_size, gradient_accumulation_steps=self.accumulation)
+        flags += words(dataset=self.folder, out_dir=self.folder / "out", device=self.device, bias=False)
+        flags += words(max_iters=self.steps, log_interval=LOG_EVERY, eval_iters=1, compile=self.compile)
+        flags += words(learning_rate=1e-3, warmup_iters=self.steps // 20, lr_decay_iters=self.steps)
+        return [sys.executable, str(checkout.resolve() / "train.py"), *flags]

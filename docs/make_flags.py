@@ -1,0 +1,42 @@
+"""Print docs/flags.md from the flags' definition: make docs"""
+
+from multinode import parsing
+from multinode.flags import FIXED, ONE_LAUNCH, STRATEGY_OPTIONS, Flags
+from multinode.tasks import loading
+
+
+def main() -> None:
+    print(f"""# Flags
+
+<!-- Made by `make docs`. Change multinode/flags.py or docs/make_flags.py, not this file. -->
+
+Both scripts take the same flags. Text stays exactly as typed. A boolean is `--compile`, `--compile=false` or
+`--nocompile`. A bad flag or bad input exits with status 2 and one message, before anything is written. A job
+that finishes, or stops on request, exits with 0.
+
+The command line beats `--config`, which beats a resumed run's own flags, which beat the defaults. A config
+file has one `name: value` a line, like those in `configs/runs/`. Relative paths start at the working folder.
+
+| When a run is resumed | Flags |
+|---|---|
+| Refused if they differ | {names(FIXED)}, and the task's flags. A path that is gone may be replaced. |
+| Not remembered | {names(ONE_LAUNCH)} |
+| Forgotten if the strategy changes | {names(STRATEGY_OPTIONS)} |
+| Remembered; a change is applied and announced | All others |""")
+    section("Every task", Flags)
+    for task in loading.BUILT_IN:
+        section(f"`--task={task}`", loading.load(task))
+
+
+def names(flags: set[str]) -> str:
+    return ", ".join(f"`--{name}`" for name in sorted(flags))
+
+
+def section(title: str, owner: type) -> None:
+    print(f"\n## {title}\n\n| Flag | Default | Meaning |\n|---|---|---|")
+    for option in parsing.options(owner).values():
+        print(f"| `--{option.name}` | {'' if option.default is None else option.default} | {option.help} |")
+
+
+if __name__ == "__main__":
+    main()
