@@ -79,7 +79,7 @@ def wrap(model: Any, args: argparse.Namespace) -> tuple[Any, Any]:
         from fairscale.optim import OSS
 
         optimizer = OSS(groups(), optim=torch.optim.AdamW, lr=1e-3, fused=True)
-        return ShardedDataParallel(model, optimizer), optimizer
+        return ShardedDataParallel(model, optimizer, reduce_buffer_size=0), optimizer  # so that it shards
     if args.strategy == "horovod":
         import horovod.torch as hvd
 
@@ -100,7 +100,7 @@ def update(model: Any, optimizer: Any, strategy: str) -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with optimizer.skip_synchronize() if strategy == "horovod" else contextlib.nullcontext():
         optimizer.step()
-    (model if strategy == "fairscale" else optimizer).zero_grad()
+    optimizer.zero_grad()
 
 
 if __name__ == "__main__":

@@ -28,9 +28,11 @@ def main(models: list[str], rounds: int, nanogpt: Path | None, folder: Path) -> 
     print(f"{card}, torch {torch.__version__}")
     for name in models:
         layers, heads, width, seq_len, batch = MODELS[name]
-        recipe = Recipe(folder, layers, heads, width, seq_len, VOCABULARY, batch, 50, "cuda", 4, compile=True)
+        recipe = Recipe(folder, layers, heads, width, seq_len, VOCABULARY, batch, 60, "cuda", 4, compile=True)
         commands = {f"vanilla.py, {name}": recipe.ours("vanilla.py"), "the bare loop": recipe.bare()}
-        seconds = race(commands | ({"nanoGPT": recipe.nanogpt(nanogpt)} if nanogpt else {}), rounds)
+        commands |= {"nanoGPT": recipe.nanogpt(nanogpt)} if nanogpt else {}
+        # One after another, since they do not fit the GPU together.
+        seconds = {key: race({key: command}, rounds)[key] for key, command in commands.items()}
         shutil.rmtree(folder / "runs")
         ours, *others = seconds
         for other in others:

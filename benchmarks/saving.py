@@ -30,10 +30,10 @@ def main(started: launch.Launch) -> None:
         strategy.clip_gradients(flags.grad_clip)
         strategy.step()
         run.step = step.number
-        job.sum(0)
+        job.barrier()
         began = time.perf_counter()
         run.save()
-        job.sum(0)  # training waits for the slowest rank
+        job.barrier()  # training waits for the slowest rank
         pauses.append(time.perf_counter() - began)
         run.saver.wait()  # which makes it a blocking save
         wholes.append(time.perf_counter() - began)

@@ -17,7 +17,7 @@ PARTS = ["flags", "scripts", "nanogpt", *STRATEGIES]
 
 
 def main(parts: list[str], rounds: int, nanogpt: Path | None, folder: Path) -> None:
-    recipe = Recipe(folder, layers=4, heads=4, width=128, seq_len=64, vocab_size=65, batch_size=12, steps=150)
+    recipe = Recipe(folder, layers=4, heads=4, width=128, seq_len=64, vocab_size=65, batch_size=12, steps=200)
     for flag in ("--help", "--batchsize=1") if "flags" in parts else ():
         print(f"vanilla.py {flag}: {statistics.median(seconds_to_answer(flag) for _ in range(5)):.2f} s")
 
@@ -33,7 +33,7 @@ def main(parts: list[str], rounds: int, nanogpt: Path | None, folder: Path) -> N
             report(race(commands, rounds), *commands)
 
     os.environ["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // 2))  # for either launcher
-    recipe.steps = 80
+    recipe.steps = 120
     for strategy in (part for part in parts if part in STRATEGIES):
         commands = {
             strategy: recipe.ours("vanilla.py", strategy, 2),
@@ -51,7 +51,7 @@ def seconds_to_answer(flag: str) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--nanogpt", type=Path, help="a checkout of it; without one, that part is left out")
     with tempfile.TemporaryDirectory() as scratch:
         main(**vars(parser.parse_args()), folder=Path(scratch))

@@ -1,9 +1,10 @@
 """Time training commands from outside, all in the same way: by when their lines of progress arrive."""
 
-import itertools
+import contextlib
 import os
 import pickle
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 ROOT = Path(__file__).parent.parent
 LOG_EVERY = 10
@@ -38,28 +40,52 @@ def progress(command: Command, cwd: Path = ROOT) -> Iterator[tuple[int, int]]:
         sys.exit("".join([*log[-30:], f"Failed: {' '.join(command)}"]))
 
 
-def step_seconds(command: Command) -> float:
-    """The median over stretches of ten whole steps. The first two stretches compile and allocate."""
-    cwd = Path(command[1]).parent if command[1].endswith("/train.py") else ROOT  # nanoGPT needs its own
-    times = [(step, time.perf_counter()) for step, _ in progress(command, cwd) if step >= 2 * LOG_EVERY]
-    return statistics.median((b - a) / (last - first) for (first, a), (last, b) in itertools.pairwise(times))
+def race(commands: dict[str, Command], rounds: int = 1) -> dict[str, list[float]]:
+    """Each command's seconds a step, over one stretch of ten whole steps after another.
 
-
-def race(commands: dict[str, Command], rounds: int) -> dict[str, list[float]]:
-    """Each command's seconds a step in each round. The order alternates, so that drift favours nobody."""
+    A shared machine's speed drifts by a tenth within seconds. So the commands take turns, a stretch
+    each, while the others are suspended. Each round starts them afresh.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in commands}
-    for number in range(rounds):
-        for name in list(commands)[:: -1 if number % 2 else 1]:
-            seconds[name].append(step_seconds(commands[name]))
+    for _ in range(rounds):
+        runners = [stretches(command) for command in commands.values()]
+        turns = list(zip(*runners, strict=False))
+        for runner in runners:
+            list(runner)  # lets it finish
+        for name, times in zip(commands, zip(*turns, strict=True), strict=True):
+            seconds[name] += times
     return seconds
+
+
+def stretches(command: Command) -> Iterator[float]:
+    cwd = Path(command[1]).parent if command[1].endswith("/train.py") else ROOT  # nanoGPT needs its own
+    started, family = 0.0, []
+    for step, pid in progress(command, cwd):
+        seconds = time.perf_counter() - started
+        if step == 2 * LOG_EVERY:  # compiling and allocating are over
+            family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        elif family:
+            send(family, signal.SIGSTOP)
+            try:
+                yield seconds / LOG_EVERY
+            finally:
+                send(family, signal.SIGCONT)
+        started = time.perf_counter()
+
+
+def send(family: list[psutil.Process], number: int) -> None:
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def report(seconds: dict[str, list[float]], name: str, baseline: str) -> None:
     ratios = [theirs / ours for ours, theirs in zip(seconds[name], seconds[baseline], strict=True)]
+    low, median, high = statistics.quantiles(ratios)
     ours, theirs = (1000 * statistics.median(seconds[key]) for key in (name, baseline))
     print(
-        f"{name} ({ours:.1f} ms a step) against {baseline} ({theirs:.1f} ms): "
-        f"{statistics.median(ratios):.3f}x the speed, from {min(ratios):.3f} to {max(ratios):.3f}",
+        f"{name} ({ours:.1f} ms a step) against {baseline} ({theirs:.1f} ms): {median:.3f}x the speed, "
+        f"quartiles {low:.2f} and {high:.2f} of {len(ratios)} turns",
         flush=True,
     )
 

@@ -1,6 +1,8 @@
 """Which GPU, and how many CPUs, belong to this rank."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -64,6 +66,14 @@ def check(cards: list[Card]) -> list[str]:
         elif here[0].visible > len(here):
             warnings.append(f"Warning: {here[0].visible - len(here)} GPUs on {host} are idle.")
     return warnings
+
+
+def keep_freed_memory() -> None:
+    """Else glibc gives a step's batches and CPU tensors back to the kernel, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 256 * 2**20)
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 * 2**20)  # larger blocks still go back at once
 
 
 def split_cpus(workers: int | None, on_gpu: bool, ranks_here: int, env: Mapping[str, str]) -> tuple[int, int]:

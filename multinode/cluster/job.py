@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,25 @@ T = TypeVar("T")
 # The watchdog decides when a job hangs. A library's own timeout would end healthy ranks that wait
 # for a slow one or for a breakpoint.
 PATIENCE = timedelta(days=7)
+
+
+class Ballot(NamedTuple):
+    """A vote that is under way. Reading it waits for the other ranks."""
+
+    sums: torch.Tensor
+    work: dist.Work | None
+
+    def read(self) -> list[float]:
+        if self.work:
+            self.work.wait()
+        return self.sums.tolist()
+
+    def total(self) -> float:
+        return self.read()[0]
+
+    def signal(self) -> str | None:
+        _, stops, requeues = self.read()
+        return "stop" if stops else "requeue" if requeues else None
 
 
 class Job:
@@ -44,6 +63,7 @@ class Job:
         self.workers, threads = devices.split_cpus(flags.workers, on_gpu, len(self.node), os.environ)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(threads)
+        devices.keep_freed_memory()
 
         self.mark("connecting")
         self.interface = network.choose(watchdog.meeting.members, self.rank)
@@ -82,13 +102,8 @@ class Job:
         if self.on_mark:
             self.on_mark(phase)
 
-    def sum(self, *numbers: float) -> list[float]:
-        """Add up each number over all ranks."""
-        if self.world_size == 1:
-            return list(numbers)
-        totals = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(totals, group=self.group)
-        return totals.tolist()
+    def barrier(self) -> None:
+        dist.barrier(self.group)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -103,15 +118,17 @@ class Job:
         dist.broadcast_object_list(box, src=0, group=self.group)
         return box[0]
 
-    def vote(self, count: float) -> tuple[float, str | None]:
-        """Add up a count, and in the same exchange agree on a signal: "stop", "requeue" or None."""
+    def vote(self, count: float) -> Ballot:
+        """Start to add up a count, and in the same exchange to agree on a signal. This does not wait."""
         stop, requeue = signals.received - {signal.SIGUSR1}, signals.received & {signal.SIGUSR1}
-        total, stops, requeues = self.sum(count, len(stop), len(requeue))
-        return total, "stop" if stops else "requeue" if requeues else None
+        sums = torch.tensor([count, len(stop), len(requeue)], dtype=torch.float64)
+        if self.world_size == 1:
+            return Ballot(sums, None)
+        return Ballot(sums, dist.all_reduce(sums, group=self.group, async_op=True))
 
     def leave(self) -> None:
         self.mark("finishing", slow=True)
-        self.sum(0)  # nobody closes a connection that another rank still reads
+        self.barrier()  # nobody closes a connection that another rank still reads
         dist.destroy_process_group()
         signals.ignore()
         self.watchdog.close()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -12,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from multinode.cluster import signals
-from multinode.cluster.job import Job
+from multinode.cluster.job import Ballot, Job
 from multinode.errors import InputError
 from multinode.flags import Flags
 from multinode.run import order
@@ -34,7 +35,7 @@ class Step(NamedTuple):
     number: int  # from 1
     batches: list[Batch]  # this rank's
     tokens: float  # on all ranks together; samples, if the task counts no tokens
-    signal: str | None  # what the ranks agreed to do after this step: "stop" or "requeue"
+    ballot: Ballot  # on what to do after this step
     waited: float  # seconds spent on loading
 
 
@@ -67,29 +68,41 @@ class Data:
         self.val_passes = -(-len(self.val_indices) // (flags.batch_size * job.world_size))
 
     def steps(self, done: int, last: int) -> Iterator[Step]:
-        """The steps after `done`. A step's batches are read together: each one's weight needs the rest."""
+        """The steps after `done`.
+
+        A batch's weight needs the tokens of its whole step, on all ranks. So we read one step ahead,
+        and the ranks add up its tokens while they train.
+        """
         job, count = self.job, self.accumulation
         loaded = self.load(self.training_batch, range(done * count, last * count))
+
+        def read_step() -> tuple[list[Batch], Ballot]:
+            batches = list(itertools.islice(loaded, count))
+            return batches, job.vote(sum(batch.weight for batch in batches))
+
+        job.mark("loading data", done + 1)
+        ahead, ballot = read_step()
         for number in range(done + 1, last + 1):
+            tokens = ballot.total()
             job.mark("loading data", number)
             started = time.perf_counter()
-            batches = [next(loaded) for _ in range(count)]
-            waited = time.perf_counter() - started
-            job.mark("waiting for the other ranks")
-            tokens, signal = job.vote(sum(batch.weight for batch in batches))
             mean = tokens / (count * job.world_size) or 1
+            batches = [Batch(self.on_device(b), b.weight / mean, b is ahead[-1]) for b in ahead]
+            ahead, ballot = read_step()
             # Dropout draws the same numbers in this step whether or not the run was resumed.
             seed = seed_everything(self.flags.seed, number, job.rank)
             if job.device.type == "cuda":
                 torch.cuda.manual_seed(seed)
-            batches = [Batch(batch.data, batch.weight / mean, batch is batches[-1]) for batch in batches]
-            yield Step(number, batches, tokens, signal, waited)
+            yield Step(number, batches, tokens, ballot, time.perf_counter() - started)
 
     def validation(self) -> Iterator[Batch]:
         """Each chosen sample once. Every rank makes as many passes, since a sharded model needs them all."""
         for batch in self.load(self.validation_batch, range(self.val_passes)):
             self.job.mark("validating")
-            yield batch
+            yield Batch(self.on_device(batch), batch.weight)
+
+    def on_device(self, batch: Batch) -> Any:
+        return to_device(batch.data if batch.weight else self.filler, self.job.device)
 
     def training_batch(self, number: int) -> Batch:
         size, seed = self.flags.batch_size, self.flags.seed
@@ -132,7 +145,6 @@ class Data:
             batches.close()
 
     def generate(self, make: Callable[[int], Batch], numbers: range) -> Generator[Batch, None, None]:
-        device = self.job.device
         loader = DataLoader(
             Made(make),
             batch_size=None,
@@ -142,7 +154,7 @@ class Data:
             worker_init_fn=signals.ignore,
             # Forked workers share the dataset's memory, and a task's classes need not be picklable.
             multiprocessing_context="fork" if self.job.workers else None,
-            pin_memory=device.type == "cuda",
+            pin_memory=self.job.device.type == "cuda",
         )
         batches = iter(loader)
         for number, batch in zip(numbers, batches, strict=False):
@@ -150,7 +162,7 @@ class Data:
                 raise batch
             if number == numbers[-1]:  # Lightning never asks past the end, which is what ends the workers
                 next(batches, None)
-            yield Batch(to_device(batch.data if batch.weight else self.filler, device), batch.weight)
+            yield batch
 
 
 class Made(torch.utils.data.Dataset[Batch | InputError]):

@@ -47,7 +47,7 @@ class Run:
         if job.rank == 0:
             self.tracker = Tracker(flags, self.settings.values(), self.folder.path, self.opening.id)
             self.progress = screen.Progress(self.step, self.schedule.length)
-        job.sum(0)  # start the clocks together
+        job.barrier()  # start the clocks together
         self.profiler = Profiler(job, self.folder.path, self.step, self.last_step) if flags.profile else None
         self.meter = Meter(job)
 
@@ -56,7 +56,7 @@ class Run:
 
     def record(self, step: Step, loss: Tensor, grad_norm: Tensor) -> None:
         """Count a step as done. `loss` is this rank's."""
-        self.step, self.signal = step.number, step.signal
+        self.step, self.signal = step.number, step.ballot.signal()
         self.meter.record(step, loss, grad_norm)
         if self.job.rank == 0:
             self.progress.bar.update()

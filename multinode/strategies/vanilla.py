@@ -1,7 +1,6 @@
 """What vanilla.py asks of a strategy. As it stands, this is plain PyTorch on one process."""
 
 import contextlib
-import math
 from collections.abc import Iterable
 
 import torch
@@ -34,8 +33,13 @@ class Base:
 
 
 def clip(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
-    norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
-    return norm.full_tensor() if isinstance(norm, DTensor) else norm
+    """clip_grad_norm_() in its two halves, so that the shards of FSDP exchange their norms only once."""
+    weights = list(parameters)
+    norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+    norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+    if max_norm:
+        nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
+    return norm
 
 
 def need_elementwise(optimizer: torch.optim.Optimizer, strategy: str) -> torch.optim.Optimizer:

@@ -39,6 +39,8 @@ def join(job: Job) -> None:
         "CROSS_SIZE": len(across),
     }
     os.environ.update({f"HOROVOD_{name}": str(value) for name, value in told.items()})
+    # All ranks confer once a cycle. In its default of 1 ms, few gradients are ready to be sent together.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
     hvd.init()
     job.sum(0)  # everyone is through
     if server:
@@ -56,5 +58,5 @@ def wait_for_gradients(optimizer: Any) -> None:
     # Horovod's own wait keeps Python's global lock, which would silence the watchdog in every rank.
     for handle, _ in optimizer._handles.values():
         while handle is not None and not hvd.poll(handle):
-            time.sleep(1e-4)
+            time.sleep(5e-4)
     optimizer.synchronize()
