@@ -42,7 +42,7 @@ def join(job: Job) -> None:
     # All ranks confer once a cycle. In its default of 1 ms, few gradients are ready to be sent together.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
     hvd.init()
-    job.sum(0)  # everyone is through
+    job.barrier()  # everyone is through
     if server:
         server.shutdown()
         server.server_close()
