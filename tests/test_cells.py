@@ -10,6 +10,9 @@ from multinode.strategies.choosing import state_bytes
 
 STAGES = [f"deepspeed_stage_{stage}" for stage in ("1", "3", "2_offload", "3_offload")]
 EVERY = CELLS + [(script, stage) for stage in STAGES for script in SCRIPTS]
+# Bytes a parameter on each of 4 ranks: between two accumulated passes, and after the last.
+PROMISED = {"ddp": (16, 16), "horovod": (16, 16), "fairscale": (10, 7), "fsdp": (4, 4)}
+PROMISED |= {"deepspeed_stage_1": (11, 8), "deepspeed_stage_2": (8, 8), "deepspeed_stage_3": (4, 4)}
 
 
 def alternating(script, strategy):
@@ -72,17 +75,12 @@ def test_a_rank_holds_what_its_strategy_promises(train, tiny, tmp_path, script, 
     train(script, 4, flags, strategy=strategy).ok()
     size = 8 * (12 * 128**2 + 13 * 128) + (256 + 16 + 2) * 128
     name = "deepspeed_stage_2" if strategy == "deepspeed" else strategy
-    promised = {
-        "ddp": 16,
-        "horovod": 16,
-        "fairscale": 7,
-        "deepspeed_stage_1": 11,
-        "deepspeed_stage_2": 8,
-    }.get(name, 4)
-    assert state_bytes(size, 0, 4, 4)[name] == promised * size
+    promised = PROMISED[name]
+    assert state_bytes(size, 0, 4, 4)[name] == max(promised) * size
     for rank in range(4):
-        assert seen(tmp_path, rank)["held"] / size == pytest.approx(promised, rel=0.1)
-        if promised == 4:  # its share of the weights and one block, never the whole model
+        held = [seen(tmp_path, rank)[f"held_at_{phase}"] / size for phase in ("forward", "optimizer")]
+        assert held == pytest.approx(promised, rel=0.1)
+        if promised == (4, 4):  # its share of the weights and one block, never the whole model
             assert seen(tmp_path, rank)["held_while_built"] / size < 1.1 * (4 / 4 + 4 / 8)
 
 

@@ -52,7 +52,7 @@ def test_a_node_that_is_cut_off(cluster, submit):
     cluster.ask("ip", "link", "set", "eno1np0", "down", on="gcn2")
     wait_for(lambda: "rank 1 on gcn2 stopped answering" in job.log, 10 + 20)
     wait_for(lambda: not [process for process in job.processes() if process.name().startswith("python")], 20)
-    assert job.wait().status != 0 or job.field("JobState") == "NODE_FAIL"
+    assert job.field("JobState") in ("COMPLETING", "CANCELLED")  # long before Slurm misses the node
 
 
 @pytest.mark.parametrize(

@@ -56,10 +56,12 @@ def default_run_name() -> str | None:
     return f"{name}-{job_id()}" if in_batch_job() else None
 
 
-def end_step(step: str, requeue: bool) -> None:
-    """Kill ranks that cannot leave by themselves. With `requeue`, start the job again if Slurm allows it."""
-    commands = [["scontrol", "requeue", str(job_id())]] * (requeue and in_batch_job())
-    for command in [*commands, ["scancel", "--signal=KILL", step]]:
+def end_step(step: str, cut_off: bool) -> None:
+    """Kill ranks that cannot leave by themselves."""
+    commands = [["scancel", "--signal=KILL", step]]
+    if cut_off and in_batch_job():  # srun would wait until Slurm misses the node, with the GPUs billed
+        commands = [["scontrol", "requeue", str(job_id())], ["scancel", str(job_id())]]
+    for command in commands:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             if subprocess.run(command, timeout=5).returncode == 0:
                 return

@@ -20,7 +20,7 @@ def state_bytes(trainable: int, frozen: int, ranks: int, node: int) -> dict[str,
     return {
         "ddp": everything,
         "horovod": everything,
-        "fairscale": weights + 12 * trainable / ranks,
+        "fairscale": weights + 4 * trainable + 8 * trainable / ranks,  # gradients accumulate whole
         # These two keep a second copy of their own share of the weights.
         "deepspeed_stage_1": weights + 4 * trainable + 12 * trainable / ranks,
         "deepspeed_stage_2": weights + 16 * trainable / ranks,

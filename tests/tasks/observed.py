@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from multinode.cluster.job import Job
 from multinode.tasks.gpt import GPTTask
 
 gc.freeze()  # the libraries' own objects, which would take seconds to go through
-SEEN = {"dtypes": [], "block_runs": 0, "held": 0, "held_while_built": 0}
+SEEN = {"dtypes": [], "block_runs": 0, "held_while_built": 0}
 
 
 def bytes_held():
@@ -31,6 +31,12 @@ def note(**values):
     Path(f"seen_{torch.distributed.get_rank()}.json").write_text(json.dumps(SEEN))
 
 
+def weigh_and_mark(job, phase, *more, mark=Job.mark, **options):
+    if phase in ("forward", "optimizer"):  # the last "forward" is between two accumulated passes
+        note(**{f"held_at_{phase}": bytes_held()})
+    mark(job, phase, *more, **options)
+
+
 class Observed(GPTTask):
     weigh: bool = False
 
@@ -43,7 +49,7 @@ class Observed(GPTTask):
 
         model.blocks[0].qkv.register_forward_hook(after)
         if self.weigh:
-            register_optimizer_step_pre_hook(lambda *_: note(held=bytes_held()))
+            Job.mark = weigh_and_mark
         return model
 
     def initialize(self, name, module):
