@@ -43,6 +43,8 @@ def test_usr1_saves_and_requeues(cluster, submit, tiny, run, script):
 def test_a_real_time_limit(cluster, submit, tiny, run, script):
     job = submit(script)
     cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=3")  # within the header's warning
+    wait_for(lambda: job.field("Restarts") == "1")
+    cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")  # else it is warned again at once
     assert "Requeued at step" in went_on(job, run, tiny)
 
 

@@ -1,7 +1,10 @@
 """DistributedDataParallel: every rank holds everything, and the gradients are averaged."""
 
+import functools
 import warnings
 from typing import Any
+
+from torch.optim import Optimizer
 
 from multinode.tasks.model import Model
 
@@ -15,3 +18,9 @@ def options(model: Model) -> dict[str, Any]:
         "broadcast_buffers": False,  # once before each validation is enough
         "init_sync": False,  # every rank has made the same weights
     }
+
+
+def keep_gradients_in_buckets(optimizer: Optimizer, model: Model) -> None:
+    """Set to None, gradients would accumulate in new memory beside DDP's buckets."""
+    if not model.task.unused_parameters:  # for those, a gradient of zero and none at all differ
+        optimizer.zero_grad = functools.partial(optimizer.zero_grad, set_to_none=False)  # type: ignore[method-assign]
