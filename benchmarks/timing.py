@@ -37,7 +37,7 @@ def progress(command: Command, cwd: Path = ROOT) -> Iterator[tuple[int, int]]:
             if found := re.search(r"(?:step|iter) (\d+)\S* +loss ", line):
                 yield int(found[1]), process.pid
     if process.returncode:
-        sys.exit("".join([*log[-30:], f"Failed: {' '.join(command)}"]))
+        sys.exit("".join([*log[-30:], f"Exit status {process.returncode}: {' '.join(command)}"]))
 
 
 def race(commands: dict[str, Command], rounds: int = 1) -> dict[str, list[float]]:
