@@ -66,10 +66,12 @@ def words(flags):
 
 def wait_for(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        with contextlib.suppress(psutil.NoSuchProcess):  # one that ended while the condition looked at it
+            if result := condition():
+                return result
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
-    return result
 
 
 def free_port():
@@ -177,7 +179,8 @@ class Forked(Job):
             rank.start()
 
     def processes(self):
-        return [psutil.Process(rank.pid) for rank in self.ranks if rank.is_alive()]
+        alive = {rank.pid for rank in self.ranks if rank.is_alive()}
+        return [process for process in psutil.process_iter() if process.pid in alive]
 
     def status(self):
         statuses = [rank.exitcode for rank in self.ranks]

@@ -48,6 +48,7 @@ def main() -> None:
 
     if rank == 0:  # all ranks have the same weights
         torch.save(model.state_dict(), "model.pt")
+    dist.barrier()  # a rank that exits straight after its last all_reduce can abort
     dist.destroy_process_group()
 
 
