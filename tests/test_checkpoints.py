@@ -13,9 +13,11 @@ import pytest
 import torch
 from harness import CELLS, ROOT, SCRIPTS, TASKS, beyond, need, rows, steps_saved, wait_for
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from multinode.run import manifest
+from multinode.run import manifest, storage
+from multinode.run.state import whole
 from multinode.tasks.gpt.model import GPT
 
 AGAIN = {"resume": True, "accelerator": "cpu"}  # and no other flag: the run has its own
@@ -58,9 +60,9 @@ def test_dropout_goes_on_as_if_nothing_had_happened(train, tiny, run, script):
     train(script, 2, flags, run_name="whole").ok()
     train(script, 2, flags, stop_after=7, workers=1).ok()
     train(script, 2, AGAIN).ok()
-    ours, whole = ([row["loss"] for row in rows(at) if "loss" in row] for at in (run, run.with_name("whole")))
-    assert ours == pytest.approx(whole, abs=1e-5)
-    assert abs(whole[0] - bare.curve(tiny).losses[0]) > 1e-4  # dropout was on
+    ours, once = ([row["loss"] for row in rows(at) if "loss" in row] for at in (run, run.with_name("whole")))
+    assert ours == pytest.approx(once, abs=1e-5)
+    assert abs(once[0] - bare.curve(tiny).losses[0]) > 1e-4  # dropout was on
 
 
 def flip_a_byte(file):
@@ -110,6 +112,15 @@ def test_a_full_disk_is_named_and_spares_the_earlier_checkpoint(train, tiny, run
         bare.follows(run, tiny)
     finally:
         subprocess.run(["umount", "--lazy", run.parent], check=True)
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_full_disk_is_not_hidden_behind_an_error_of_torchs(tmp_path):
+    (tmp_path / "__0_0.distcp").symlink_to("/dev/full")
+    with pytest.raises(CheckpointException) as caught:
+        storage.write([whole("large", torch.zeros(10**5))], tmp_path, None)
+    assert caught.value.failures[0][0].strerror == "No space left on device"
 
 
 @pytest.mark.quick

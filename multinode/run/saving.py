@@ -116,8 +116,6 @@ def refuse_non_finite(parts: list[Part]) -> None:
 def reason(error: BaseException) -> str:
     if isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    while not isinstance(error, OSError) and error.__context__:  # torch.save hides a full disk
-        error = error.__context__
     if isinstance(error, OSError):
         return f"{error.strerror}. {FULL_DISK}"
     return str(error)

@@ -21,7 +21,7 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]  # its first corner, and its size
 
 def write(parts: list[Part], folder: Path, group: ProcessGroup) -> None:
     """All ranks call this together, each with parts that no other has."""
-    writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)  # never touches the GPU
+    writer = Writer(folder, sync_files=True, per_thread_copy_ahead=0)  # never touches the GPU
     dcp.save({}, storage_writer=writer, planner=Saving(parts), process_group=group)
 
 
@@ -64,6 +64,15 @@ def views(parts: list[Part]) -> Iterator[tuple[Part, dcp.ChunkStorageMetadata, T
             view = part.values[done : done + math.prod(size)].view(size)
             yield part, dcp.ChunkStorageMetadata(Size(corner), Size(size)), view
             done += view.numel()
+
+
+class Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # torch.save hides a full disk behind an error of its own, and only that would reach rank 0.
+            raise error.__context__ or error from None
 
 
 class Saving(dcp.DefaultSavePlanner):
