@@ -1,6 +1,7 @@
 """A job that cannot go on ends soon, everywhere, and names the culprit. Healthy slow work is left alone."""
 
 import os
+import sys
 import time
 
 import bare
@@ -118,3 +119,10 @@ def test_a_breakpoint_on_one_rank_is_left_alone(cluster, faulty, tiny, run, held
     assert "(Pdb) 42" in job.wait().ok().log
     os.close(keyboard)
     bare.follows(run, tiny)
+
+
+@pytest.mark.quick
+def test_a_hang_at_exit_is_cut_short(shell):
+    hang = "import atexit, time; atexit.register(time.sleep, 1000)"
+    code = f"{hang}; from multinode.cluster import signals; signals.limit_shutdown(0.1)"
+    assert shell(sys.executable, "-c", code).wait(20).ok().log == ""

@@ -1,8 +1,11 @@
 """Were we told to stop? A handler only takes note. The ranks agree on it between two steps."""
 
+import atexit
 import contextlib
 import os
 import signal
+import threading
+import time
 from types import FrameType
 from typing import NoReturn
 
@@ -33,6 +36,19 @@ def exit_now(status: int) -> NoReturn:
     """Leave, with all our children. A normal exit would wait for a collective that never ends."""
     kill_children(os.getpid())
     os._exit(status)
+
+
+def limit_shutdown(seconds: float) -> None:
+    """Exit with 0 if Python's own exit takes longer than this."""
+    exiting = threading.Event()
+    atexit.register(exiting.set)
+
+    def wait() -> None:
+        exiting.wait()
+        time.sleep(seconds)
+        exit_now(0)
+
+    threading.Thread(target=wait, daemon=True).start()  # now: Python 3.12 starts no thread once it exits
 
 
 def kill_children(pid: int) -> None:

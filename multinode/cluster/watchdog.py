@@ -4,7 +4,6 @@ It uses the roll call's own sockets, so it still works when NCCL or gloo hangs. 
 badly comes through here, which is how the cause is printed once and every rank leaves.
 """
 
-import atexit
 import contextlib
 import os
 import queue
@@ -70,10 +69,7 @@ class Watchdog:
         if self.links:
             self.thread.join()
         sys.excepthook = sys.__excepthook__
-        # All is saved. A library that hangs while Python shuts down must not keep the GPUs billed.
-        last_resort = threading.Timer(20, signals.exit_now, [0])
-        last_resort.daemon = True
-        atexit.register(last_resort.start)
+        signals.limit_shutdown(20)  # all is saved, so a library that hangs now must not keep the GPUs billed
 
     def watch(self) -> None:
         selector = selectors.DefaultSelector()
