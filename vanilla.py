@@ -121,7 +121,8 @@ def distribute(run: Run, job: Job, net: nn.Module) -> tuple[nn.Module, torch.opt
         model.materialize(job.device)
         if job.world_size == 1:  # alone, DDP would only copy the gradients
             return model, make_optimizer(), None
-        wrapped = DistributedDataParallel(model, find_unused_parameters=task.unused_parameters, **ddp.OPTIONS)
+        unused = task.unused_parameters
+        wrapped = DistributedDataParallel(model, find_unused_parameters=unused, **ddp.options(model))
         if flags.reduce_dtype == "bf16":
             wrapped.register_comm_hook(None, ddp.bf16_all_reduce)
         return wrapped, make_optimizer(), None
@@ -146,9 +147,7 @@ def shard(run: Run, job: Job, whole: Any) -> nn.Module:
     for block in model.materialize_blocks(job.device):  # one by one, so no rank holds the whole model
         if layout.tensor > 1:
             tensor.parallelize(block, plan, mesh["tensor"])
-        fsdp.prepare(
-            block, mesh[layout.fsdp_axes], policy
-        )  # works around BatchNorm and outputs that are views
+        fsdp.prepare(block, mesh[layout.fsdp_axes], policy)  # for BatchNorm, and outputs that are views
         fully_shard(block, mesh=mesh[layout.fsdp_axes], mp_policy=policy, reshard_after_forward=reshard)
     if layout.pipeline > 1:
         model.connect(job, layout, run.accumulation)
@@ -165,7 +164,10 @@ def forward_backward(
             job.mark("forward")
             loss = model(batch.data) * (batch.weight / len(batches))  # so that every token counts the same
             job.mark("backward")
-            engine.backward(run.scaler.scale(loss)) if engine else run.scaler.scale(loss).backward()
+            if engine:
+                engine.backward(run.scaler.scale(loss))
+            else:
+                run.scaler.scale(loss).backward()
         total += loss.detach()
     return total
 

@@ -26,10 +26,8 @@ def write_chats(path: Path, count: int) -> None:
     generator, text = random.Random(0), corpus.find_text(None)[0].read_text().split() * 50
 
     def message(role: str, median: float) -> list[dict[str, str]]:
-        start, length = (
-            generator.randrange(1000),
-            min(110, round(median * generator.lognormvariate(0, 0.8)) + 1),
-        )
+        start = generator.randrange(1000)
+        length = min(110, round(median * generator.lognormvariate(0, 0.8)) + 1)
         return [{"role": role, "content": " ".join(text[start : start + length])}]
 
     rows = [{"prompt": message("user", 15), "completion": message("assistant", 35)} for _ in range(count)]
@@ -58,10 +56,8 @@ def peer(name: str, data: Path) -> float:
     import transformers
 
     rows = datasets.Dataset.from_list([json.loads(line) for line in data.read_text().splitlines()])
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        transformers.AutoTokenizer.from_pretrained(MODEL),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     options: dict[str, Any] = {
         "output_dir": str(data.parent / name),
         "num_train_epochs": 1,
@@ -119,5 +115,8 @@ if __name__ == "__main__":
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     parser.add_argument("--data", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        print(peer(args.peer, args.data)) if args.peer else main(args.rows, args.rounds, Path(scratch))
+    if args.peer:
+        print(peer(args.peer, args.data))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(args.rows, args.rounds, Path(scratch))

@@ -19,16 +19,14 @@ from multinode import recipe
 
 
 def be_rank_0(ranks: int, folder: str) -> None:
-    flags = words(
-        layers=2, width=64, seq_len=16, batch_size=2, max_steps=300, checkpoint_every=20, eval_every=0
-    )
-    launch = recipe.start(
-        flags + words(strategy="ddp", accelerator="cpu", eval_samples=1, out_dir=folder, wandb="disabled")
-    )
+    flags = words(layers=2, width=64, seq_len=16, batch_size=2, max_steps=300, checkpoint_every=20)
+    flags += words(strategy="ddp", reduce_dtype="bf16", accelerator="cpu", eval_every=0, eval_samples=1)
+    launch = recipe.start(flags + words(out_dir=folder, wandb="disabled"))
     launch.flags.global_batch_size = 2 * ranks
     launch.hosts = launch.watchdog.hosts = [f"node{rank // 4}" for rank in range(ranks)]
 
     import torch.distributed as dist
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
@@ -43,6 +41,7 @@ def be_rank_0(ranks: int, folder: str) -> None:
     with (
         mock.patch.multiple(dist, init_process_group=mock.DEFAULT, new_group=fake_group),
         mock.patch("multinode.checkpoint.save.Saver.guard"),
+        mock.patch("multinode.strategies.ddp.bf16_all_reduce", noop_hook),  # a fake all-reduce has no result
     ):
         script["main"](launch)
     starts = [at for phase, at in marks if phase == "training"]
@@ -60,10 +59,8 @@ if __name__ == "__main__":
     if len(sys.argv) == 2:
         with tempfile.TemporaryDirectory() as scratch:
             be_rank_0(int(sys.argv[1]), scratch)
-    for count in (sys.argv[1:] or ["8", "512"]) * 2 if len(sys.argv) != 2 else []:
-        command = [sys.executable, "-m", "benchmarks.ranks", count]
-        print(
-            subprocess.check_output(
-                command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-            ).splitlines()[-1]
-        )
+    else:
+        for count in (sys.argv[1:] or ["8", "512"]) * 2:
+            command = [sys.executable, "-m", "benchmarks.ranks", count]
+            output = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+            print(output.splitlines()[-1])

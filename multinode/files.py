@@ -1,10 +1,12 @@
 """Reading the files that users write, and writing files that must survive a crash."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from multinode.errors import InputError, JobError
 
@@ -40,6 +42,20 @@ def read_config_text(path: Path) -> str:
     if os.path.isfile(path) and path.stat().st_size > LARGEST_CONFIG:
         raise InputError(f"{path} is larger than 1 MB, which is the limit for a file of settings")
     return read_text(path)
+
+
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """The JSON lines that jobs have appended, but for one that a crash or a full disk has cut short."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                yield json.loads(line)
+
+
+def saved_steps(run: Path) -> list[int]:
+    """The steps that a run has checkpoints of, oldest first."""
+    names = (path.name.removeprefix("step_") for path in run.glob("checkpoints/step_*"))
+    return sorted(int(name) for name in names if name.isdecimal())
 
 
 @contextmanager

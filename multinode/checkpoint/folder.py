@@ -1,13 +1,12 @@
 """The names of a run's checkpoints, and the renames that make one appear or vanish in a single step."""
 
-import re
 import shutil
 import time
 from pathlib import Path
 
 from multinode.checkpoint import manifest
 from multinode.errors import InputError
-from multinode.files import flush, writing
+from multinode.files import flush, saved_steps, writing
 
 
 class CheckpointFolder:
@@ -23,9 +22,7 @@ class CheckpointFolder:
         return self.path / f".step_{step}.partial"
 
     def steps(self) -> list[int]:
-        """Oldest first."""
-        names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.path.glob("step_*"))
-        return sorted(int(name[1]) for name in names if name)
+        return saved_steps(self.run)
 
     def publish(self, step: int, keep: int) -> None:
         partial = self.partial(step)

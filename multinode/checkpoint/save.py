@@ -42,16 +42,14 @@ class Saver:
         self.group = dist.new_group(backend="gloo")
         self.copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}  # kept: fresh memory is slow
         self.thread: threading.Thread | None = None
-        self.shared_out: tuple[object, set[tuple[str, tuple[int, ...]]]] = (
-            None,
-            set(),
-        )  # a layout, and our part
-        self.began = 0.0  # when the save that is under way did
+        self.held: object = None  # the layout of this rank's chunks, when they were last shared out
+        self.ours: set[tuple[str, tuple[int, ...]]] = set()  # those of them that this rank writes
+        self.began = 0.0  # when the last save did
         self.on_saved: Callable[[float], None] = lambda seconds: None
 
     def reserve(self, state: State) -> None:
         """Fresh memory is slow, and pinned memory slower, so the first save would pause longest."""
-        if not self.job.largest(self.began)[0]:
+        if not self.began:
             chunks = [chunk for share in self.share(sharded_entries(state)) for chunk in share]
             self.then(lambda: [self.buffer(chunk).zero_() for chunk in chunks])
 
@@ -109,10 +107,10 @@ class Saver:
             for item in value.numbers().items() if isinstance(value, OptimizerState) else []:
                 trained += prefixed(number_prefix(entry), chunks_of(*item))
         # Sharing out takes longer on more ranks, so it is done again only if some rank's chunks have changed.
-        if self.job.largest((held := layout(trained)) != self.shared_out[0])[0]:
+        if self.job.largest((held := layout(trained)) != self.held)[0]:
             ours = share_out(trained, self.job.rank, self.job.gather)
-            self.shared_out = held, {(chunk.key, chunk.offsets) for chunk in ours}
-        return [chunk for chunk in trained if (chunk.key, chunk.offsets) in self.shared_out[1]], others
+            self.held, self.ours = held, {(chunk.key, chunk.offsets) for chunk in ours}
+        return [chunk for chunk in trained if (chunk.key, chunk.offsets) in self.ours], others
 
     def copy(self, chunk: Chunk) -> Chunk:
         return chunk._replace(tensor=self.buffer(chunk).copy_(chunk.tensor, non_blocking=True))

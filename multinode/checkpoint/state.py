@@ -81,10 +81,8 @@ class Weights(Sharded):
                 if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
                     self.buffers[name] = buffer
             if "whole_model" in vars(module):  # a pipeline's stage holds only some of the tensors
-                self.other_shapes, self.tied = (
-                    vars(module)["whole_model"][0],
-                    dict(vars(module)["whole_model"][1]),
-                )
+                self.other_shapes, tied = vars(module)["whole_model"]
+                self.tied = dict(tied)
 
     def parameter_chunks(self, name: str) -> list[Chunk]:
         weight = self.parameters[name]

@@ -1,9 +1,10 @@
 """Which GPU, and how many CPUs, belong to this rank."""
 
+import contextlib
 import ctypes
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import psutil
@@ -77,12 +78,22 @@ def check(infos: list[DeviceInfo]) -> list[str]:
     return warnings
 
 
-def keep_freed_memory() -> None:
-    """Make malloc keep freed memory. It would return large blocks, which costs page faults in every step."""
+def keep_freed_memory(largest: int = 32 * 2**20) -> None:
+    """Make malloc keep freed blocks of up to so many bytes. Returning them costs page faults in each step."""
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 256 * 2**20)
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 * 2**20)  # larger blocks still go back at once
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 8 * largest)
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, largest)
+
+
+@contextlib.contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """For making a model. Each whole weight would else leave a hole between the shards that stay."""
+    keep_freed_memory(2**16)
+    try:
+        yield
+    finally:
+        keep_freed_memory()
 
 
 def split_cpus(workers: int | None, on_gpu: bool, ranks_here: int, env: Mapping[str, str]) -> tuple[int, int]:

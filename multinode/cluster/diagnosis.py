@@ -142,6 +142,11 @@ def explain(error: BaseException, who: str, status: Status, advice: Advice) -> t
     )
 
 
+def cause(message: str) -> str:
+    """The sentence of one of these messages that says what has happened, without the stack and the advice."""
+    return message.rpartition("multinode: ")[2].partition("\n")[0].partition(". ")[0]
+
+
 def kind_of(error: BaseException) -> str:
     """For recovery.py: whether a restart cannot help, may cure the hardware's fault, or is worth one try."""
     if isinstance(error, JobError | KeyboardInterrupt) or out_of_memory(error):

@@ -50,7 +50,9 @@ def choose(members: list[Message], rank: int) -> str:
     remote = [member for member in members if member["host"] != first["host"]]
     # The roll call has shown a route that works. A node's own hostname is no guide: it may resolve
     # to loopback or to Docker's bridge. So rank 0's node takes the address that the others reached.
-    address = "127.0.0.1" if not remote else me["address"] if me in remote else remote[0]["master"]
+    address = "127.0.0.1"
+    if remote:
+        address = me["address"] if me in remote else remote[0]["master"]
     present = interfaces()
     working = next((name for name in present if address in present[name]), None)
     if working is None:

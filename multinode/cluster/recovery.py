@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from multinode.cluster import restarts, slurm
 from multinode.cluster.rendezvous import say
 from multinode.errors import JobError
+from multinode.files import saved_steps
 
 PATIENCE = 30  # seconds for which a node that was cut off may come back
 
@@ -41,7 +42,7 @@ def decide(folder: Path, status: int, by_srun: bool) -> Restart | None:
     if by_srun and slurm.job_fields().get("JobState") != "RUNNING":
         return None
 
-    saved = newest_step(job.get("run"))
+    saved = max(saved_steps(Path(job["run"])), default=0) if "run" in job else 0
     fruitless = past["fruitless"] + 1 if past.get("saved") == saved else 1
     errors = past.get("errors", [])
     if failure["kind"] == "error" and (failure["step"] <= 1 or failure["step"] in errors):
@@ -94,11 +95,6 @@ def first_failure(folder: Path) -> dict[str, Any]:
     return failure
 
 
-def newest_step(run: str | None) -> int:
-    names = [path.name.removeprefix("step_") for path in Path(run).glob("checkpoints/step_*")] if run else []
-    return max(map(int, filter(str.isdecimal, names)), default=0)
-
-
 def unreachable(nodes: list[str]) -> list[str]:
     """Those whose slurmd does not answer. srun would wait for them until Slurm gives them up."""
     deadline, waiting = time.monotonic() + PATIENCE, slurm.daemon_addresses(nodes)
@@ -122,9 +118,8 @@ def without(bad: list[str], job: dict[str, Any], spares: list[str]) -> tuple[lis
         return good, f"without {names}"
     if slurm.in_batch_job() and slurm.job_fields().get("Requeue") == "1":
         return [], f"with {names} excluded"
-    return list(
-        dict.fromkeys(job["nodes"])
-    ), f"on the same nodes, since it can neither do without {names} nor requeue"
+    same = list(dict.fromkeys(job["nodes"]))
+    return same, f"on the same nodes, since it can neither do without {names} nor requeue"
 
 
 if __name__ == "__main__":

@@ -241,10 +241,8 @@ def connect_to_rank_0(place: Place, info: Message, timeout: float) -> Link:
             link.socket.close()
             problems.append(ConnectionRefusedError(0, "another job or program has the port"))
         # Refused only means that rank 0 is not there yet. Other errors will not pass.
-        late, waited = (
-            isinstance(problems[0], ConnectionRefusedError | TimeoutError),
-            time.monotonic() - started,
-        )
+        late = isinstance(problems[0], ConnectionRefusedError | TimeoutError)
+        waited = time.monotonic() - started
         if waited > (timeout if late else min(timeout, BRIEF)):
             raise JobError(
                 f"{info['host']} cannot reach rank 0 at {master}:{ports[0]}: "

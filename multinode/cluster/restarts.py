@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from multinode.files import replacing
+from multinode.files import read_log, replacing
 
 FOLDER = "MULTINODE_RESTART_FOLDER"  # the supervisor's, which all nodes see
 COUNT = "MULTINODE_RESTART_COUNT"
@@ -47,12 +47,7 @@ def log(run: Path, **entry: Any) -> None:
 
 
 def logged(run: Path) -> list[dict[str, Any]]:
-    entries = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in (run / LOG).read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # a full disk has cut it short
-                entries.append(json.loads(line))
-    return entries
+    return list(read_log(run / LOG))
 
 
 def torchrun_agent() -> str:

@@ -234,7 +234,9 @@ class Job:
         if self.pending:
             (stops, requeues, late, due), self.pending = self.pending.read(), None
             self.late, self.save_due = self.late or late > 0, due > 0
-            self.agreed = "stop" if stops else "requeue" if requeues or self.late else None
+            self.agreed = "requeue" if requeues or self.late else None
+            if stops:
+                self.agreed = "stop"
         return self.agreed
 
     @property

@@ -35,18 +35,14 @@ class Timeline:
 
     def __init__(self, job: "Job", run: Path) -> None:
         self.job, self.run, self.since = job, run, psutil.Process().create_time()
-        self.kind, self.steps = (
-            "start-up",
-            deque[float](maxlen=10),
-        )  # the training time at the last steps' starts
+        self.kind = "start-up"
+        self.steps = deque[float](maxlen=10)  # the training time at the last steps' starts
         self.seconds = dict.fromkeys(["training", "start-up", "saving", "validation"], 0.0)
         before = (launches(run) or [{}])[-1]
         self.facts: dict[str, Any] = {
             "started": self.since,
             "job": slurm.job_id(),
             "restart": restarts.count(),
-        }
-        self.facts |= {
             "from_step": None,
             "step": 0,
             "ended": None,
@@ -83,15 +79,11 @@ class Timeline:
             if self.facts["from_step"] is None:
                 self.facts["from_step"] = step - 1
             self.facts["step"] = step
-        # A validation loads data too, and goes on until the next step or save.
-        idle = (
-            self.kind
-            if self.kind == "validation" and phase != "training"
-            else "training"
-            if self.steps
-            else "start-up"
-        )
-        self.since, self.kind = now, KINDS.get(phase, idle)
+        self.since = now
+        if phase in KINDS:
+            self.kind = KINDS[phase]
+        elif self.kind != "validation" or phase == "training":  # a validation loads data too
+            self.kind = "training" if self.steps else "start-up"
 
     @property
     def longest_step(self) -> float:

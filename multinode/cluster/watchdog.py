@@ -26,12 +26,8 @@ SLOW_WORK = 2 * 3600  # seconds allowed for importing, preparing, compiling, sav
 
 class Watchdog:
     def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
-        self.rendezvous, self.rank, self.links, self.timeout = (
-            rendezvous,
-            rendezvous.rank,
-            rendezvous.links,
-            timeout,
-        )
+        self.rendezvous, self.timeout = rendezvous, timeout
+        self.rank, self.links = rendezvous.rank, rendezvous.links
         self.hosts = [member["host"] for member in rendezvous.members]
         self.interval = min(1.0, timeout / 4)
         self.status = Status()
@@ -177,8 +173,7 @@ class Watchdog:
             # Without rank 0, one rank reports for each node, since it cannot know who else is alive.
             say(message + (f"\n{self.epilogue}" if self.epilogue else ""))
             step = self.failure["step"] if self.failure else self.status.step
-            cause = message.rpartition("multinode: ")[2].partition("\n")[0].partition(". ")[0]
-            self.report = {"kind": kind, "cause": cause, "culprits": blamed, "step": step}
+            self.report = {"kind": kind, "cause": diagnosis.cause(message), "culprits": blamed, "step": step}
         else:
             time.sleep(1)  # a launcher may kill the rank that reports as soon as one rank has left
         for link in self.links.values() if self.rank == 0 else []:

@@ -41,10 +41,8 @@ class Data:
 
     def open(self, run: today.Run) -> None:
         self.train_batches, self.val_batches = run.train_batches, run.val_batches
-        self.accumulation, self.val_passes = (
-            run.accumulation,
-            self.val_batches.passes(self.flags.eval_samples),
-        )
+        self.accumulation = run.accumulation
+        self.val_passes = self.val_batches.passes(self.flags.eval_samples)
 
     def validation(self) -> Iterator[Batch]:
         for batch in self.val_batches.each_once(self.flags.eval_samples):

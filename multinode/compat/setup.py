@@ -32,10 +32,8 @@ class Model(TaskModule):
         self.flags = flags
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        flags, groups = (
-            self.flags,
-            weights.parameter_groups(self.task, self.net, self.flags.lr, self.flags.weight_decay),
-        )
+        flags = self.flags
+        groups = weights.parameter_groups(self.task, self.net, flags.lr, flags.weight_decay)
         own = weights.own_optimizer(self.task, groups, flags.lr)
         optimizer = own or torch.optim.AdamW(
             groups, flags.lr, (flags.beta1, flags.beta2), flags.eps, fused=True

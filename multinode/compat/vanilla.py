@@ -25,7 +25,9 @@ class Base:
             model.materialize(job.device)
             if job.world_size > 1:
                 unused, self.in_buckets = model.task.unused_parameters, not model.task.unused_parameters
-                self.module = DistributedDataParallel(model, find_unused_parameters=unused, **ddp.OPTIONS)
+                self.module = DistributedDataParallel(
+                    model, find_unused_parameters=unused, **ddp.options(model)
+                )
             self.optimizer: torch.optim.Optimizer = model.make_optimizer()
         elif flags.strategy == "fsdp":
             fsdp.shard(job, model.materialize_blocks(job.device), model.run.layout, model.dtype)

@@ -111,10 +111,8 @@ class Stream(Batches):
                     ahead, place, pending = read_step(place)
                     if not pending.read()[1]:
                         raise InputError("the stream has ended, and gives nothing when it is started again")
-                ours, self.place = (
-                    self.weigh(ahead, pending.read()[0] * sampler.ranks / job.world_size),
-                    place,
-                )
+                ours = self.weigh(ahead, pending.read()[0] * sampler.ranks / job.world_size)
+                self.place = place
                 ahead, place, pending = read_step(place)
             yield ours
 

@@ -1,6 +1,5 @@
 """metrics.jsonl: one JSON object for each line that was logged."""
 
-import contextlib
 import itertools
 import json
 import math
@@ -8,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from multinode.files import replacing, writing
+from multinode.files import read_log, replacing, writing
 
 
 class History:
@@ -16,11 +15,7 @@ class History:
         self.path = run / "metrics.jsonl"
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """All lines but one that a crash or a running job has left half written."""
-        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    yield json.loads(line)
+        return read_log(self.path)
 
     def go_back_to(self, step: int, set_aside: bool = True) -> None:
         """Set aside the lines of the steps that will be trained again."""

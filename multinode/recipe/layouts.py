@@ -23,7 +23,9 @@ def of(flags: Flags, hosts: list[str]) -> Layout:
     nodes = tuple(
         tuple(rank for rank, host in enumerate(hosts) if host == name) for name in dict.fromkeys(hosts)
     )
-    sharding = "none" if flags.strategy == "ddp" else "node" if flags.hybrid_shard else "all"
+    sharding = "node" if flags.hybrid_shard else "all"
+    if flags.strategy == "ddp":
+        sharding = "none"
     return Layout(nodes, flags.tensor_parallel, flags.pipeline_parallel, flags.context_parallel, sharding)
 
 

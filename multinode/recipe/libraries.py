@@ -41,7 +41,7 @@ def lightning_strategy(run: Run) -> Any:
     name = "fsdp" if layout.splits_model else strategies.family(flags.strategy)  # which can replicate too
     options: dict[str, Any] = {}
     if name == "ddp":
-        options = ddp.OPTIONS | {"find_unused_parameters": run.task.unused_parameters}
+        options = ddp.options(run.net) | {"find_unused_parameters": run.task.unused_parameters}
         options |= {"ddp_comm_hook": ddp.bf16_all_reduce} if flags.reduce_dtype == "bf16" else {}
     elif name == "fsdp":
         options = {"layout": layout, "reshard_every": flags.reshard_every, "reduce_dtype": run.reduce_dtype}

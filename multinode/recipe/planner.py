@@ -63,9 +63,8 @@ class Planner:
         if flags.dry_run and flags.gpu:
             lacking, on_gpu = [flags.gpu] * (not gpus.parse(flags.gpu)[1]), True
         if flags.precision == "auto":
-            flags.precision = (
-                "bf16" if not lacking else "fp16" if on_gpu and not self.settings.old_script else "fp32"
-            )
+            without_bf16 = "fp16" if on_gpu and not self.settings.old_script else "fp32"
+            flags.precision = without_bf16 if lacking else "bf16"
         elif flags.precision == "bf16" and lacking and on_gpu:
             raise InputError(
                 f"--precision=bf16 needs an A100, an MI100 or newer, and this is a {lacking[0]}. Use fp16."

@@ -52,16 +52,8 @@ from multinode.tasks.loading import blame
 from multinode.tasks.module import TaskModule, logged_passes
 
 DEV_STEPS = 5
-TAKEN = {
-    "step",
-    "loss",
-    "grad_norm",
-    "lr",
-    "samples",
-    "tokens",
-    "skipped",
-    "loss_scale",
-}  # in a line of metrics
+# The names that a line of metrics has already.
+TAKEN = {"step", "loss", "grad_norm", "lr", "samples", "tokens", "skipped", "loss_scale"}
 
 
 class Run:

@@ -105,10 +105,8 @@ def trace(task: Any, net: nn.Module, batch: Any, flags: Flags, layout: Layout) -
             model = TaskModule(
                 task, copied, flags.seed, flags.precision, False, flags.activation_checkpointing
             )
-            model.passes_to_check, stage = (
-                0,
-                pipeline.Stage(model, index, layout.pipeline) if layout.pipeline > 1 else None,
-            )
+            model.passes_to_check = 0
+            stage = pipeline.Stage(model, index, layout.pipeline) if layout.pipeline > 1 else None
             if layout.context > 1:
                 context.parallelize(copied, layout)
             with fake:

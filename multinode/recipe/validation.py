@@ -36,10 +36,8 @@ class Validation:
         run, task = self.run, self.task
         self.scores: dict[str, tuple[Means, dict[str, Any]]] = {}
         for prefix in self.prefixes:
-            self.means, self.exact = (
-                Means(task.perplexity),
-                task.make_metrics() if isinstance(task, ExactMetrics) else {},
-            )
+            self.means = Means(task.perplexity)
+            self.exact = task.make_metrics() if isinstance(task, ExactMetrics) else {}
             self.scores[prefix] = self.means, self.exact
             for metric in self.exact.values():
                 metric.to(self.job.device)

@@ -108,9 +108,8 @@ def parallelize(block: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
             owners.setdefault(weight, []).append((module, name))
     for module in list(block.modules()):
         if (style := plan.pop(module, None)) and list(module.parameters()):  # another stage may hold them
-            parallelize_module(
-                module, mesh, style, src_data_rank=None
-            )  # every rank has made the same weights
+            # Every rank has made the same weights, so none has to send them.
+            parallelize_module(module, mesh, style, src_data_rank=None)
     for tied in (places for places in owners.values() if len(places) > 1):  # that call has untied them
         weights = [getattr(*place) for place in tied]
         if len({getattr(weight, "placements", None) for weight in weights}) > 1:

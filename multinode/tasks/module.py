@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from multinode.cluster.devices import returning_freed_memory
 from multinode.errors import InputError
 from multinode.tasks import Task, adapters, hooks, weights
 from multinode.tasks.loading import blame, where
@@ -130,13 +131,14 @@ class TaskModule(nn.Module):
         waiting = {module: name for name, module in self.net.named_modules()}
         for part in [*weights.separate_blocks(self.net, self.blocks), self]:
             # Lightning calls this with the GPU as the default device, whose generator gives other numbers.
-            with torch.device("cpu"):
+            with torch.device("cpu"), returning_freed_memory():
                 for module in part.modules():
                     if module in waiting:
                         weights.fill(self.task, self.seed, waiting.pop(module), module)
                         own = module.parameters(recurse=False)
                         checksums |= {w: adapters.checksum(w) for w in own if not w.requires_grad}
-            yield part
+            with returning_freed_memory():
+                yield part
         vars(self.net)["base_checksum"] = sum(checksums.values())
         for module in self.modules():
             for name, buffer in module.named_buffers(recurse=False):

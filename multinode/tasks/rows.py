@@ -139,11 +139,8 @@ def csv_rows(file: Path) -> Iterator[Row]:
 
 def table_rows(file: Path, groups: range | None = None) -> Iterator[Row]:
     """`groups` chooses among the row groups of a Parquet file."""
-    arrow, parquet, number = (
-        need("pyarrow", str(file)),
-        need("pyarrow.parquet", str(file)),
-        itertools.count(1),
-    )
+    arrow, parquet = need("pyarrow", str(file)), need("pyarrow.parquet", str(file))
+    number = itertools.count(1)
     try:
         if compressed(file):  # these formats need to seek
             with unpacked(file) as opened:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from multinode.checkpoint.state import whole_shape
+from multinode.cluster.devices import returning_freed_memory
 from multinode.data import seed_everything
 from multinode.errors import InputError
 from multinode.tasks import Task, defines
@@ -19,7 +20,7 @@ def build_model(task: Task, seed: int, shapes_only: bool = False, whole: bool = 
     """On the meta device, which takes no memory, if the task has initialize() or only shapes are wanted."""
     torch.manual_seed(seed_everything(seed))  # the GPU's generator too, for a task that builds on it
     net, in_parts = None, defines(task, "initialize") and not (whole and task.pretrained)
-    with blame(type(task)):
+    with blame(type(task)), returning_freed_memory():
         if in_parts or shapes_only:
             try:
                 with torch.device("meta"):
@@ -104,13 +105,8 @@ def own_optimizer(task: Task, groups: list[dict[str, Any]], lr: float) -> torch.
         return None
     ours = {weight for group in groups for weight in group["params"]}
     for name, value in vars(task).items():
-        kept = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple | set)
-            else [value]
-        )
+        value = list(value.values()) if isinstance(value, dict) else value
+        kept = value if isinstance(value, list | tuple | set) else [value]
         if any(isinstance(one, nn.Parameter) and one.requires_grad and one not in ours for one in kept):
             raise InputError(
                 f"{where(task.optimizer)}: self.{name} holds parameters that sharding has since replaced, "

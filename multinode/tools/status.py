@@ -83,13 +83,9 @@ def time_spent(launches: list[dict[str, Any]]) -> dict[str, float]:
             )
             spent.update({"training": -repeated, "repeated work": repeated})
         # From the last progress until the next ranks start, or until the job has ended.
-        end = (
-            later[0]["started"]
-            if later and later[0]["restart"]
-            else launch["written"]
-            if launch["ended"]
-            else 0
-        )
+        end = launch["written"] if launch["ended"] else 0
+        if later and later[0]["restart"]:
+            end = later[0]["started"]
         spent["failures"] += max(0, end - launch["until"])
     return dict(spent)
 

@@ -135,9 +135,8 @@ def documents(part: Part, column: str, table: bool) -> Iterator[tuple[str, bool,
         if not span or span.stop >= file.stat().st_size:
             yield "", False, part.size > 0
     except InputError:
-        if (
-            by_bytes and span and span.start
-        ):  # its line was counted from the part's start, and this counts all
+        # Its line was counted from the part's start. Reading the whole file fails with the right number.
+        if by_bytes and span and span.start:
             deque(documents(Part(file, part.size), column, table), maxlen=0)
         raise
 
@@ -178,11 +177,8 @@ class Encoder:
         if tokenizer.eos_token_id is None:
             raise InputError(f"--tokenizer={name} has no end-of-text token to put between documents")
         self.begin = [tokenizer.bos_token_id] * (tokenizer.encode("a")[0] == tokenizer.bos_token_id)
-        self.end, self.backend, self.vocab_size = (
-            [tokenizer.eos_token_id],
-            tokenizer.backend_tokenizer,
-            len(tokenizer),
-        )
+        self.end = [tokenizer.eos_token_id]
+        self.backend, self.vocab_size = tokenizer.backend_tokenizer, len(tokenizer)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.dtype = "<u2" if self.vocab_size <= 2**16 else "<u4"

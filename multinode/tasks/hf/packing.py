@@ -65,10 +65,8 @@ class Samples:
         self.numbers = np.asarray(np.memmap(path, "<i4", "r"))
         lengths = self.numbers[-4 - read_counts(path).samples : -4]
         self.starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-        self.chosen, self.rows = (
-            chosen,
-            pack(lengths[chosen.start : chosen.stop], pack_into) if pack_into else None,
-        )
+        self.chosen = chosen
+        self.rows = pack(lengths[chosen.start : chosen.stop], pack_into) if pack_into else None
 
     def __len__(self) -> int:
         return len(self.chosen if self.rows is None else self.rows)
