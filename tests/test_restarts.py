@@ -70,15 +70,14 @@ def test_ctrl_c_is_not_retried(python, flags, held):
     assert "restart" not in job.wait().ok().log.replace("test_restart", "")
 
 
-@pytest.mark.matrix
-def test_a_run_without_a_name_resumes_under_torchruns_restarts(shell, flags, tiny, tmp_path):
-    command = [
-        "torchrun",
-        "--nproc-per-node=2",
-        "--max-restarts=1",
-        f"--master-port={free_port()}",
-        SCRIPTS["vanilla"],
-    ]
+@pytest.mark.parametrize("counted_by_rank_0", [False, beyond(True)])
+def test_a_run_without_a_name_resumes_under_torchruns_restarts(
+    shell, flags, tiny, tmp_path, counted_by_rank_0
+):
+    """A torchrun that ends healthy ranks, because another node's have failed, counts no restart."""
+    forget = "" if counted_by_rank_0 else "[ $RANK = 0 ] && export TORCHELASTIC_RESTART_COUNT=0;"
+    command = ["torchrun", "--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
+    command += ["--no-python", "sh", "-c", f'{forget} exec python "$@"', "-", SCRIPTS["vanilla"]]
     shell(*command, *words(flags | {"run_name": None}), env={"FAULT": "KILL:1:15"}).wait().ok()
     (run,) = (tmp_path / "runs").iterdir()
     bare.follows(run, tiny)

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from multinode.cluster import network
 from multinode.cluster.launcher import Place
@@ -22,6 +22,7 @@ from multinode.errors import InputError, JobError
 
 BRIEF = 5  # seconds to wait when the outcome is already known
 GREETING = {"multinode": "roll call"}
+PORT_KEY = "multinode/port"
 
 
 @dataclass
@@ -185,7 +186,7 @@ def listen(place: Place, timeout: float) -> socket.socket:
             continue
         os.register_at_fork(after_in_child=listener.close)
         if shared:
-            port_from_torchrun(place, timeout, listener.getsockname()[1])
+            torchrun_store(place, timeout).set(PORT_KEY, str(listener.getsockname()[1]))
         return listener
     raise JobError(
         f"rank 0 cannot listen on {socket.gethostname()}, at any of the ports {place.ports}: {problem}. "
@@ -193,18 +194,16 @@ def listen(place: Place, timeout: float) -> socket.socket:
     )
 
 
-def port_from_torchrun(place: Place, timeout: float, announce: int | None = None) -> int:
+def torchrun_store(place: Place, timeout: float) -> Any:
     """torchrun keeps MASTER_PORT for a store of its own, so rank 0 leaves our port there."""
     from torch.distributed import DistError, TCPStore
 
-    key = f"multinode/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     try:
         store = TCPStore(place.masters[0], place.port, timeout=timedelta(seconds=timeout))
-        if announce:
-            store.set(key, str(announce))
-        return int(store.get(key))
+        store.wait([] if place.is_rank_0 else [PORT_KEY])
     except DistError:
         raise JobError(f"rank 0 on {place.masters[0]} never arrived within {timeout:g} s") from None
+    return store
 
 
 def report_to_rank_0(place: Place, info: Message, timeout: float, links: list[Link]) -> Rendezvous:
@@ -221,11 +220,14 @@ def report_to_rank_0(place: Place, info: Message, timeout: float, links: list[Li
 
 def connect_to_rank_0(place: Place, info: Message, timeout: float) -> Link:
     shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    ports = [port_from_torchrun(place, timeout)] if shared else place.ports
+    store = torchrun_store(place, timeout) if shared else None
     master, started, text = place.masters[0], time.monotonic(), json.dumps(info)
     if len(place.masters) == 1:
-        network.check_route(master, ports[0])
+        network.check_route(master, place.port)
     while True:
+        # After a restart, the store has the old port until rank 0 is up. A key for each restart would not
+        # do: torchrun counts one only on the nodes where it saw a rank fail.
+        ports = [int(store.get(PORT_KEY))] if store else place.ports
         problems = []
         for candidate, port in itertools.product(place.masters, ports):
             try:

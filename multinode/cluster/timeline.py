@@ -38,11 +38,13 @@ class Timeline:
         self.kind = "start-up"
         self.steps = deque[float](maxlen=10)  # the training time at the last steps' starts
         self.seconds = dict.fromkeys(["training", "start-up", "saving", "validation"], 0.0)
-        before = (launches(run) or [{}])[-1]
+        before, agent = (launches(run) or [{}])[-1], restarts.torchrun_agent()
+        same_agent = bool(agent) and before.get("agent") == agent  # which may not have counted the restart
         self.facts: dict[str, Any] = {
             "started": self.since,
             "job": slurm.job_id(),
-            "restart": restarts.count(),
+            "agent": agent,
+            "restart": max(restarts.count(), same_agent),
             "from_step": None,
             "step": 0,
             "ended": None,
@@ -59,13 +61,10 @@ class Timeline:
 
     def log_restart(self, before: dict[str, Any]) -> None:
         """Those by Slurm or torchrun. Our own supervisor logs its own."""
-        by_torchrun = restarts.torchrun_agent() and restarts.count()
-        by_slurm = slurm.restarted() and not restarts.count() and before.get("job") == slurm.job_id()
-        if (
-            before
-            and (by_torchrun or by_slurm)
-            and all(entry["time"] < before["until"] for entry in restarts.logged(self.run))
-        ):
+        by_torchrun = self.facts["agent"] and self.facts["restart"]
+        by_slurm = slurm.restarted() and not self.facts["restart"] and before.get("job") == slurm.job_id()
+        known = not before or any(entry["time"] >= before["until"] for entry in restarts.logged(self.run))
+        if (by_torchrun or by_slurm) and not known:
             cause, action = before["ended"] or "rank 0 was lost", "by torchrun" if by_torchrun else "requeued"
             restarts.log(
                 self.run, job=slurm.job_id(), cause=cause, hosts=[], step=before["step"], action=action

@@ -63,7 +63,7 @@ class Planner:
         if flags.dry_run and flags.gpu:
             lacking, on_gpu = [flags.gpu] * (not gpus.parse(flags.gpu)[1]), True
         if flags.precision == "auto":
-            without_bf16 = "fp16" if on_gpu and not self.settings.old_script else "fp32"
+            without_bf16: Any = "fp16" if on_gpu and not self.settings.old_script else "fp32"
             flags.precision = without_bf16 if lacking else "bf16"
         elif flags.precision == "bf16" and lacking and on_gpu:
             raise InputError(
