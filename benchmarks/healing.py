@@ -33,10 +33,8 @@ def rank_on(node: str) -> psutil.Process:
     network = os.readlink(f"/proc/{cluster.slurmd(node)}/ns/net")
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
-            there = os.readlink(f"/proc/{process.pid}/ns/net") == network and process.name().startswith(
-                "python"
-            )
-            if there and "vanilla.py" in " ".join(process.cmdline()[1:3]):
+            there = os.readlink(f"/proc/{process.pid}/ns/net") == network
+            if there and process.name().startswith("python") and "vanilla.py" in str(process.cmdline()[1:3]):
                 return process
     sys.exit(f"{node} has no rank.")
 

@@ -27,9 +27,8 @@ def total_norm(weights: Iterable[Tensor]) -> Tensor:
     squares = []
     for group in by_mesh(weights) or [[]]:
         gradients: list[Any] = [weight.grad for weight in group]
-        square = (
-            nn.utils.get_total_norm([g.to_local() if isinstance(g, DTensor) else g for g in gradients]) ** 2
-        )
+        shards = [one.to_local() if isinstance(one, DTensor) else one for one in gradients]
+        square = nn.utils.get_total_norm(shards) ** 2
         for axis in sharded_axes(gradients[0]) if gradients else ():  # a rank has only the norm of its shards
             dist.all_reduce(square, group=gradients[0].device_mesh.get_group(axis))
         squares.append(square)

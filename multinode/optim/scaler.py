@@ -52,9 +52,8 @@ class Scaler:
 
     def values(self) -> dict[str, float]:
         """For a line of metrics."""
-        return ({"loss_scale": self.loss_scale} if self.fp16 else {}) | (
-            {"skipped": self.skipped} if self.active else {}
-        )
+        values = {"loss_scale": self.loss_scale} if self.fp16 else {}
+        return values | ({"skipped": self.skipped} if self.active else {})
 
     def state_dict(self) -> dict[str, Any]:
         return self.values() | {"good_steps": self.good_steps}

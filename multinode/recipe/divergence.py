@@ -51,22 +51,14 @@ class DivergenceCheck:
                 f"{problem}. {more}That state was not saved. Try a lower --lr or --precision=fp32, "
                 f"and check the data{advice}."
             )
-        every, suspects = (
-            sorted({i for rank in ranks for i in samples[rank] or []})
-            for ranks in (range(len(samples)), broken)
-        )
-        shown = ", ".join(map(str, (suspects or every)[:MOST_SHOWN])) + ", ..." * (
-            len(suspects or every) > MOST_SHOWN
-        )
-        which = (
-            f"{'There it' if suspects else 'It'} had the samples {shown}."
-            if every
-            else "A stream's samples have no numbers."
-        )
+        every = sorted({index for indices in samples for index in indices or []})
+        suspects = sorted({index for rank in broken for index in samples[rank] or []})
+        which = "A stream's samples have no numbers."
+        if named := suspects or every:
+            shown = ", ".join(map(str, named[:MOST_SHOWN])) + ", ..." * (len(named) > MOST_SHOWN)
+            which = f"{'There it' if suspects else 'It'} had the samples {shown}."
         job.say(f"Skipped a step: {problem}. {which}")
         if job.rank == 0:
+            entry = {"step": step, "ranks": broken, "suspects": suspects, "samples": every}
             with writing(path := self.run / "skipped.jsonl"), path.open("a") as file:
-                print(
-                    json.dumps({"step": step, "ranks": broken, "suspects": suspects, "samples": every}),
-                    file=file,
-                )
+                print(json.dumps(entry), file=file)

@@ -79,15 +79,11 @@ class Planner:
         def by_trace() -> tuple[dict[str, Any], str]:
             with contextlib.suppress(Untraceable):
                 options = self.options(flags, flags.batch_size)
-                _, peak, best = next(
-                    (one for one in options if one[1] <= USABLE * self.memory),
-                    min(options, key=lambda one: one[1]),
-                )
-                fit = (
-                    "it has the least traffic of those that fit"
-                    if peak <= USABLE * self.memory
-                    else "none fits, and it is the smallest"
-                )
+                fitting = [option for option in options if option[1] <= USABLE * self.memory]
+                _, peak, best = fitting[0] if fitting else min(options, key=lambda option: option[1])
+                fit = "none fits, and it is the smallest"
+                if fitting:
+                    fit = "it has the least traffic of those that fit"
                 return best, f"{fit}, with a peak of {in_units(peak)} of a device's {in_units(self.memory)}"
             return choice, why
 
@@ -106,10 +102,7 @@ class Planner:
         found = []
         for sharding in SHARDINGS[:1] if self.settings.task.unused_parameters else SHARDINGS:
             if several or "hybrid_shard" not in sharding:
-                peaks, traffic = self.cost(
-                    replace(flags, **PLAIN | sharding),
-                    traced_size,
-                )
+                peaks, traffic = self.cost(replace(flags, **PLAIN | sharding), traced_size)
                 # DDP comes first in any case: it sends the gradients once, and gathers no weights.
                 found.append((traffic * (sharding["strategy"] != "ddp"), max(peaks), sharding))
         return sorted(found, key=lambda option: option[0])
@@ -150,13 +143,8 @@ class Planner:
             try:
                 return "\n".join([*lines, *self.verdict(alone)])
             except Untraceable as error:
-                return "\n".join(
-                    [
-                        *lines,
-                        "The peak memory is not known, "
-                        f"since the model does not run on fake tensors: {error}",
-                    ]
-                )
+                why = f"the model does not run on fake tensors: {error}"
+                return "\n".join([*lines, f"The peak memory is not known, since {why}"])
 
     def verdict(self, may_split: bool) -> Iterator[str]:
         flags, device = self.flags, f"a device's {in_units(self.memory)}"
@@ -203,16 +191,11 @@ class Planner:
                 ]
             if fitting:
                 _, size, sharding = min(fitting, key=lambda option: option[0])
-                changes = (
-                    {name: value for name, value in PLAIN.items() if getattr(flags, name) != value}
-                    | sharding
-                    | step
-                )
-                return changes | (
-                    {"batch_size": size, "global_batch_size": flags.global_batch_size}
-                    if size != flags.batch_size or "tensor_parallel" in step
-                    else {}
-                )
+                changes = {name: value for name, value in PLAIN.items() if getattr(flags, name) != value}
+                changes |= sharding | step
+                if size != flags.batch_size or "tensor_parallel" in step:
+                    changes |= {"batch_size": size, "global_batch_size": flags.global_batch_size}
+                return changes
         return None
 
 

@@ -108,12 +108,9 @@ class Run:
         if isinstance(self.task, GlobalBatch) and is_stream(train_set):
             raise InputError("GlobalBatch needs full batches on every rank, which a stream does not promise")
         if isinstance(self.task, GlobalBatch) and self.layout.data > 1 and not flags.dry_run:
-            split = self.layout.splits_model
-            gathering.current.group = (
-                dist.new_subgroups_by_enumeration(self.layout.groups("data"))[0]
-                if split
-                else dist.group.WORLD
-            )
+            gathering.current.group = dist.group.WORLD
+            if self.layout.splits_model:
+                gathering.current.group = dist.new_subgroups_by_enumeration(self.layout.groups("data"))[0]
         return planner
 
     def find_start(self) -> None:
@@ -134,22 +131,16 @@ class Run:
         ):
             flags.decay_steps = max(0, self.length - self.done)
         settings.notes += schedule.describe_jump(settings, self.done) if self.done else []
-        self.last_step = (
-            0
-            if flags.eval_only
-            else min(filter(None, [self.length, flags.stop_after, DEV_STEPS * flags.dev]))
-        )
+        limits = filter(None, [self.length, flags.stop_after, DEV_STEPS * flags.dev])
+        self.last_step = 0 if flags.eval_only else min(limits)
 
         # A pretrained model is scored before it trains, and so is one whose --keep_best may be misspelt.
         # A step is saved before it is validated, so the last job may have left that validation undone.
         unsure = flags.keep_best and best.parse(flags.keep_best)[0] != "val_loss"
-        self.validate_first = (
-            self.validation_due(self.done)
-            if self.done
-            else bool(self.task.pretrained or flags.eval_only or unsure)
-        )
-        if self.done and self.validate_first:
-            self.validate_first = not job.once(lambda: self.folder.validated(self.done))
+        self.validate_first = bool(self.task.pretrained or flags.eval_only or unsure)
+        if self.done:
+            due = self.validation_due(self.done)
+            self.validate_first = due and not job.once(lambda: self.folder.validated(self.done))
         self.has_work = not flags.dry_run and (self.done < self.last_step or self.validate_first)
         self.last_step = max(self.last_step, self.done)
         if not self.has_work and not flags.dry_run:
@@ -218,8 +209,6 @@ class Run:
         options: dict[str, Any] = {
             "batch_size": flags.batch_size,
             "global_batch_size": self.global_batch_size,
-        }
-        options |= {
             "seed": flags.seed,
             "collate": collate if layout.context > 1 else task.collate,
             "count": task.tokens,

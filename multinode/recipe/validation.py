@@ -54,12 +54,7 @@ class Validation:
         self.means.add({name: value for name, value in values.items() if name != PREDICTIONS}, weight)
         # The other ranks of a tensor group have the same samples.
         for metric in self.exact.values() if weight and self.job.rank % self.run.layout.tensor == 0 else []:
-            metric.update(
-                *(
-                    p.float() if isinstance(p, Tensor) and p.is_floating_point() else p
-                    for p in values[PREDICTIONS]
-                )
-            )
+            metric.update(*map(in_fp32, values[PREDICTIONS]))
 
     def close(self) -> None:
         gathering.current.padding = None
@@ -101,6 +96,10 @@ class Validation:
             scores[self.job.step] = score
             if self.job.rank == 0:
                 checkpoints.saver.then(checkpoints.folder.link_best)
+
+
+def in_fp32(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def as_numbers(name: str, value: Any) -> dict[str, float]:
