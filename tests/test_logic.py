@@ -17,6 +17,7 @@ from multinode.checkpoint.state import Chunk, boxes, chunks_of
 from multinode.cluster import devices, diagnosis, launcher, network, slurm
 from multinode.data import sampler
 from multinode.metrics.meter import peak_flops
+from multinode.strategies import ddp
 from multinode.tools import allocation, doctor
 
 pytestmark = pytest.mark.quick
@@ -183,3 +184,13 @@ def test_the_doctor_compares_cuda_versions():
     driver, nvcc = doctor.cuda_problems("13.0", "12.4", "12.8")
     assert "driver has 12.8" in driver and "nvcc is 12.4" in nvcc
     assert allocation.transport("gcn1:7:7 [0] NCCL INFO Using network Socket\n") == "NCCL over Socket"
+
+
+@pytest.mark.parametrize(
+    "trained, frozen, bucket", [(1, 0, 1), (40, 30_000, 5), (199, 0, 24), (200, 0, None)]
+)
+def test_few_trained_weights_still_fill_several_buckets(trained, frozen, bucket):
+    """The sizes are in MB, and None leaves it to DDP."""
+    model = torch.nn.ParameterList(torch.empty(size * 2**18, device="meta") for size in (trained, frozen))
+    model[1].requires_grad = False
+    assert ddp.options(model)["bucket_cap_mb"] == bucket

@@ -46,9 +46,8 @@ def test_the_commands_run(cluster, tmp_path, corpus, tiny_model, name):
     shutil.copy(corpus, tmp_path / "corpus")
     chats = [{"prompt": f"What is {number}?", "completion": f"It is {number}."} for number in range(40)]
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
-    lines = re.sub(
-        r"(--model=|--tokenizer=)\S+", rf"\g<1>{tiny_model}", COMMANDS[name]
-    )  # the nodes have no internet
+    # The nodes have no internet.
+    lines = re.sub(r"(--model=|--tokenizer=)\S+", rf"\g<1>{tiny_model}", COMMANDS[name])
     lines = lines.replace("--run_name=base", "--run_name=base --max_steps=4").replace("=28000", "=6")
 
     env = {"SMALL": SMALL.get(name, ""), "SHORT": "--max_steps=4" * (name == "README")}

@@ -173,6 +173,8 @@ def test_the_clock_saves_too(train, flags, run, script):
         ("lightning", "ddp", "loading"),
         beyond("vanilla", "deepspeed_stage_3", "compute"),
         beyond("lightning", "horovod", "compute"),
+        beyond("vanilla", "ddp", "compute by a fifth"),
+        beyond("lightning", "fsdp", "loading by a fifth"),
         ("vanilla", "ddp", "noise"),
     ],
 )
@@ -185,9 +187,8 @@ def test_a_straggler_is_named_and_noise_is_not(train, tiny, script, strategy, ki
         "log_every": 10,
     }
     log = train(script, 2, flags, strategy=strategy, env={"SLOW": kind}).ok().log
-    assert re.findall(r"rank (\d) on \S+ is a straggler in (\w+)", log) == [("1", kind)] * (
-        kind != "noise"
-    ), log
+    named = re.findall(r"rank (\d) on \S+ is a straggler in (\w+)", log)
+    assert named == ([] if kind == "noise" else [("1", kind.split()[0])]), log
 
 
 @pytest.mark.quick

@@ -4,14 +4,14 @@ Under the 1F1B schedule a stage alternates one forward and one backward pass, so
 at most as many batches as there are stages. It idles for (stages - 1) / (batches + stages - 1) of a step.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from multinode.checkpoint.state import Weights
 from multinode.cluster.startup import Job
@@ -60,6 +60,9 @@ class Stage(nn.Module):
 
     def connect(self, job: Job, layout: Layout, batches: int) -> None:
         """Join the other stages. All ranks call this together, once the stage is sharded."""
+        # This import takes up to a second, which a job without a pipeline should not pay.
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
         self.job, pipelines = job, layout.groups("pipeline")
         self.group = dist.new_subgroups_by_enumeration(pipelines)[0]
         self.ranks = dist.get_process_group_ranks(self.group)
@@ -67,7 +70,8 @@ class Stage(nn.Module):
             name: dist.new_subgroups_by_enumeration([[ranks[n] for n in users] for ranks in pipelines])[0]
             for name, users in self.tied.items()
         }
-        stage = NumberedStage(self, self.index, self.stages, job.device, group=self.group)
+        stage: Any = PipelineStage(self, self.index, self.stages, job.device, group=self.group)
+        stage.forward_one_chunk = functools.partial(self.forward_batch, stage.forward_one_chunk)
         self.schedule = Schedule1F1B(stage, batches, loss_fn=lambda loss, _: loss, scale_grads=False)
 
     def forward_backward(self, batches: list[Batch], scaler: Scaler) -> Tensor:
@@ -85,6 +89,13 @@ class Stage(nn.Module):
         loss = sum(self.losses.values(), counter[0].clone())
         dist.all_reduce(loss, group=self.group)
         return loss
+
+    def forward_batch(self, forward_one_chunk: Callable[..., Any], number: int, *args: Any, **kw: Any) -> Any:
+        self.number = number  # as a tensor, reading it would wait for the GPU
+        try:
+            return forward_one_chunk(number, *args, **kw)
+        except RuntimeError as error:  # torch wraps the model's error, which would hide its kind and its line
+            raise error.__cause__ or error from None
 
     def forward(self, x: Any, validate: bool = False) -> Any:
         if validate:
@@ -134,12 +145,3 @@ class Stage(nn.Module):
         squared = total_norm(own).to(self.job.device).square()
         dist.all_reduce(squared, group=self.group)
         return squared.sqrt()
-
-
-class NumberedStage(PipelineStage):
-    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        vars(self.submod)["number"] = fwd_chunk_id  # as a tensor, reading it would wait for the GPU
-        try:
-            return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
-        except RuntimeError as error:  # torch wraps the model's error, which would hide its kind and its line
-            raise error.__cause__ or error from None

@@ -74,7 +74,9 @@ def fill(task: Task, seed: int, name: str, module: nn.Module) -> None:
                 blank = nn.Parameter(blank, tensor.requires_grad)
             torch.utils.swap_tensors(tensor, blank)  # unlike to_empty(), this keeps tied weights tied
             blanks[key] = tensor, tensor._version
-    torch.manual_seed(seed_everything(seed, zlib.crc32(name.encode())))
+    own_seed = seed_everything(seed, zlib.crc32(name.encode()))
+    if torch.cuda.is_initialized():  # torch.manual_seed() would take milliseconds for each absent device
+        torch.cuda.manual_seed(own_seed)
     with blame(type(task)):
         task.initialize(name, module)
     for key, (tensor, version) in blanks.items():

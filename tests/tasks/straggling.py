@@ -1,4 +1,4 @@
-"""The gpt task with slow steps. Under SLOW=compute or loading, those of rank 1 are a quarter slower."""
+"""The gpt task with slow steps. Under SLOW=compute or loading, those of rank 1 take 20 ms longer."""
 
 import os
 import random
@@ -14,6 +14,8 @@ def take_time(kind):
         time.sleep(0.02 * NOISE.uniform(0.8, 1.2) + 0.1 * (NOISE.random() < 0.05))
     elif os.environ["SLOW"] == kind:
         time.sleep(0.06 + 0.02 * (os.environ["RANK"] == "1"))
+    elif os.environ["SLOW"] == f"{kind} by a fifth":  # long steps, beside which the real work hardly counts
+        time.sleep(0.25 + 0.05 * (os.environ["RANK"] == "1"))
 
 
 class Straggling(GPTTask):
