@@ -11,7 +11,7 @@ MISTAKES = os.environ["MISTAKES"].split(",")
 
 # These two take away what keeps the initial weights right under Lightning, wherever the product does it.
 if "gpu_never_seeded" in MISTAKES:
-    torch.cuda.manual_seed_all = lambda seed: None  # which is how torch.manual_seed() reaches the GPU
+    torch.cuda.manual_seed = torch.cuda.manual_seed_all = lambda seed: None
 if "gpu_stays_default" in MISTAKES:
 
     def enter_any_but_the_cpu(context, device):
