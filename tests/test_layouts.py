@@ -116,12 +116,27 @@ def test_an_axis_goes_with_the_other_options(train, small, run, shape, option):
     bare.follows(run, small | LLAMA, *(1e-2, 1e-1) if "precision" in option else ())
 
 
-@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
+@pytest.mark.parametrize(
+    "script, model, stages",
+    [("vanilla", "llama", 1), beyond("vanilla", "tied llama", 2), beyond("lightning", "gpt2", 1)],
+)
+def test_compiled_blocks_pass_their_gradient_to_a_split_embedding(start, small, run, script, model, stages):
+    flags = small | MODELS[model]
+    start(script, 2 * stages, flags | sizes(2, stages), compile=True).wait(400).ok()
+    bare.follows(run, flags)
+
+
+@pytest.mark.quick
+def test_tensor_parallel_refuses_to_compile_nothing(train, small):
+    train("vanilla", 2, small | sizes(2), compile=True, layers=1).refused("two or more blocks")
+
+
 @pytest.mark.matrix
-def test_a_model_of_transformers_is_split_by_its_own_plan(train, small, run, tiny_model, script):
+@pytest.mark.parametrize("script, compile", [("vanilla", False), ("lightning", False), ("vanilla", True)])
+def test_a_model_of_transformers_is_split_by_its_own_plan(start, small, run, tiny_model, script, compile):
     flags = {name: small[name] for name in small if name not in ("layers", "heads", "width")}
     flags |= {"task": "hf", "model": tiny_model}
-    train(script, 4, flags | sizes(2)).ok()
+    start(script, 4, flags | sizes(2), compile=compile).wait(400).ok()
     follows(run, flags)
 
 

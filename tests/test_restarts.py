@@ -105,7 +105,9 @@ def test_salloc_restarts_a_loop_of_ones_own(cluster, tmp_path):
     line = f"bash {ROOT}/submit.sh {ROOT}/tests/struck.py {ROOT}/examples/own_loop.py"
     line += " --accelerator=cpu --steps=20 --save_every=4 --timeout=5"
     log = cluster.salloc(f"-N2 -p gpu_a100 {ONE_EACH}", line, {"FAULT": "frozen:1:11"}).wait().ok().log
-    assert "Resuming from step 8" in log and steps_saved(tmp_path / "runs/gan")[-1] == 20
+    assert "rank 1 on gcn2 stopped answering" in log
+    assert re.search(r"Resuming from step (4|8)\.", log)  # 8 may have been on its way
+    assert steps_saved(tmp_path / "runs/gan")[-1] == 20
 
 
 @pytest.mark.matrix

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from multinode.cluster.devices import returning_freed_memory
@@ -143,6 +145,15 @@ class TaskModule(nn.Module):
         for module in self.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
+        if self.training_loss != self.task.loss and any(map(is_tensor_parallel, self.parameters())):
+            # torch.compile fails on a split embedding and on the loss of sharded logits, so those stay eager.
+            self.training_loss = self.task.loss
+            if len(self.blocks) < 2:
+                raise InputError("under --tensor_parallel, --compile needs a model with two or more blocks")
+
+
+def is_tensor_parallel(weight: Tensor) -> bool:
+    return isinstance(weight, DTensor) and "tensor" in (weight.device_mesh.mesh_dim_names or ())
 
 
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,6 +168,9 @@ def compiled_in_training(block: nn.Module, forward: Callable[..., Any]) -> Calla
     compiled = torch.compile(forward)  # a validation would compile it again, and its last batch once more
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        # A split embedding returns the result of an all-reduce that may still be running. torch.compile
+        # silently drops the gradient of such an input, and a copy of it is a plain tensor.
+        args, kwargs = tree_map_only(AsyncCollectiveTensor, torch.clone, (args, kwargs))
         return (compiled if block.training else forward)(*args, **kwargs)
 
     return torch.compiler.disable(run)
