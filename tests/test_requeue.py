@@ -136,11 +136,11 @@ def test_restarts_without_progress_are_counted_and_end(monkeypatch, tmp_path):
 
 
 @pytest.mark.matrix
-def test_a_job_that_never_gets_going_gives_up(cluster, tiny):
-    job = cluster.sbatch("vanilla", ONE_EACH, tiny | {"batch_size": 6})
+def test_a_job_that_never_gets_going_gives_up(cluster, tiny, tmp_path):
+    job = cluster.sbatch("vanilla", ONE_EACH, tiny | {"task": TASKS / "slow_import.py", "batch_size": 6})
     for restart in range(3):
-        wait_for(lambda: sum("vanilla.py" in " ".join(p.cmdline()[:2]) for p in job.processes()) == 2)
-        wait_for(lambda: any(p.num_threads() > 1 for p in job.processes() if p.name().startswith("python")))
-        cluster.ask("scancel", "--signal=USR1", job.id)  # while it is still importing
+        for rank in range(2):
+            wait_for((tmp_path / f"importing_{restart}_{rank}").exists)
+        cluster.ask("scancel", "--signal=USR1", job.id)
         wait_for(lambda: job.field("Restarts") == str(restart + 1))  # noqa: B023
     job.wait().failed("no progress")
