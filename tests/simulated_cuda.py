@@ -177,6 +177,8 @@ def patch_cuda():
 
     torch.cuda.Stream, torch.cuda.Event, torch.cuda.stream = Stream, Event, stream
     torch.cuda.set_device = place_of
+    # In a CUDA build of torch, the optimizers would ask the real driver for its stream.
+    torch.accelerator.current_accelerator = nothing
     torch.cuda.nccl.version = lambda: (2, 0, 0)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = nothing
     torch.cuda.synchronize = lambda device=None: default.synchronize()

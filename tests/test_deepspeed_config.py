@@ -63,7 +63,7 @@ def test_its_values_become_flags(tmp_path):
         ('{"zero_optimization": {"stage": 1}}', "--strategy=deepspeed_stage_3", "stage=1 contradicts"),
         ('{"zero_optimization": {"stage": 2}}', "--hybrid_shard", "needs stage 3"),
         ('{"fp16": {"enabled": true}}', "--precision=bf16", "fp16.enabled=true contradicts"),
-        ('{\n"train_batch_size": 8,\n}', "--seed=1", "zero.json:3: not valid JSON"),
+        ('{\n"train_batch_size": 8\n"steps_per_print": 1}', "--seed=1", "zero.json:3: not valid JSON"),
         ("{}", "--strategy=fsdp", "does not apply"),
     ],
 )
