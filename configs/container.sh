@@ -19,8 +19,11 @@ cd "$MULTINODE_RELAY" && mkfifo requests && exec 9<>requests
 (
     set +e
     trap '' INT TERM USR1 # Slurm signals every process, and the requeue comes after that
+    exec 8<> <(:)         # reading this is a sleep that starts no process
     while kill -0 $$; do
-        read -r -t 0.5 -u 9 -a words && [[ ${words[1]} =~ ^(scontrol|scancel)$ ]] || continue
+        # `-t 0` only looks for a request. A read with a timeout could end in mid-line, and lose it.
+        read -r -t 0 -u 9 || { read -r -t 0.05 -u 8; continue; }
+        read -r -u 9 -a words && [[ ${words[1]} =~ ^(scontrol|scancel)$ ]] || continue
         "${words[@]:1}" >"${words[0]}.out" 2>"${words[0]}.err"
         echo $? >"${words[0]}.status"
     done

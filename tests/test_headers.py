@@ -1,13 +1,14 @@
 """The sbatch scripts as users really submit them: other headers, arrays, bare environments and containers."""
 
 import json
+import os
 import shlex
 import sys
 
 import bare
 import pytest
 from cluster import ONE_EACH
-from harness import SCRIPTS, TASKS, beyond, sample, wait_for, words
+from harness import ROOT, SCRIPTS, TASKS, beyond, sample, wait_for, words
 
 from multinode.recipe import settings
 
@@ -114,6 +115,26 @@ def test_one_ctrl_c_saves_and_stops_the_ranks_of_one_task_in_a_container(cluster
     held()
     cluster.ask("scancel", "--signal=INT", "1.0")
     assert "To continue the run: bash " in job.wait().ok().log
+
+
+def test_a_container_loses_no_request_to_slurm(shell, image, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/scontrol").write_text('#!/bin/sh\necho "$#"\n')
+    (tmp_path / "bin/scontrol").chmod(0o755)
+    # bash reads a pipe byte by byte, so a timed read would end inside a request that arrives slowly.
+    lines = """if True:
+        import os, pathlib, time
+        relay = pathlib.Path(os.environ["MULTINODE_RELAY"])
+        with open(relay / "requests", "w") as requests:
+            print("first scontrol show", end="", file=requests, flush=True)
+            time.sleep(1.5)
+            print(" job", file=requests)
+        from multinode.cluster import slurm
+        print(slurm.scontrol("ping").strip(), (relay / "first.out").read_text().strip())
+    """
+    env = image | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    result = shell("bash", ROOT / "configs/container.sh", "python", "-c", lines, env=env).wait().ok()
+    assert result.log.splitlines()[-1] == "1 2"
 
 
 def test_an_image_that_is_not_there_is_named(cluster, image, tiny):
