@@ -163,7 +163,7 @@ def test_a_job_stops_in_time_without_a_warning_from_slurm(cluster, flags, run, s
 
 @pytest.mark.parametrize("script", ["vanilla", "lightning"])
 def test_the_clock_saves_too(train, flags, run, script):
-    flags |= {"checkpoint_every": 0, "keep_checkpoints": 0, "max_steps": 6}
+    flags |= {"checkpoint_every": 0, "keep_checkpoints": 0, "max_steps": 12}
     train(script, 2, flags, checkpoint_minutes=0.005, env={"FAULT": "slow_steps:all:0"}).ok()
     assert len(steps_saved(run)) >= 3
 

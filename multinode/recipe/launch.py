@@ -107,6 +107,8 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], None] | Non
     if flags.dev:
         flags.run_name, flags.wandb, flags.resume = f"dev-{stamp}-{first['pid']}", "disabled", False
         flags.log_every, flags.eval_samples, settings.stored = 1, 2 * (flags.global_batch_size or 0), {}
+    if flags.eval_only:  # several may start within a second
+        stamp += f"-{first['pid']}"
     flags.run_name = flags.run_name or stamp
     return Launch(settings, watchdog, planned or watchdog.hosts)
 
