@@ -123,12 +123,16 @@ def test_an_axis_goes_with_the_other_options(train, small, run, shape, option):
 def test_compiled_blocks_pass_their_gradient_to_a_split_embedding(start, small, run, script, model, stages):
     flags = small | MODELS[model]
     start(script, 2 * stages, flags | sizes(2, stages), compile=True).wait(400).ok()
-    bare.follows(run, flags)
+    follows(run, flags)
 
 
 @pytest.mark.quick
-def test_tensor_parallel_refuses_to_compile_nothing(train, small):
-    train("vanilla", 2, small | sizes(2), compile=True, layers=1).refused("two or more blocks")
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_tensor_parallel_refuses_to_compile_nothing(train, small, run, dry_run):
+    train("vanilla", 2, small | sizes(2), compile=True, layers=1, dry_run=dry_run).refused(
+        "two or more blocks"
+    )
+    assert not run.exists()
 
 
 @pytest.mark.matrix

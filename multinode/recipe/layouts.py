@@ -65,6 +65,8 @@ def limits(
     blocks = pipeline_blocks(task, net) if flags.pipeline_parallel > 1 else 1
     heads, length = context_sizes(task) if flags.context_parallel > 1 else (0, 0)
     nodes = of(flags, hosts).nodes
+    with blame(type(task)):
+        nothing_to_compile = flags.compile and len(list(task.blocks(net))) < 2
 
     def problem(tensor: int, pipeline: int, context: int) -> str | None:
         model_ranks = tensor * pipeline * context
@@ -75,6 +77,8 @@ def limits(
         for name, size in divisors.items():
             if size % tensor:
                 return f"--tensor_parallel={tensor} does not divide {name}, which is {size}"
+        if tensor > 1 and nothing_to_compile:
+            return "under --tensor_parallel, --compile needs a model with two or more blocks"
         if pipeline > blocks:
             return f"--pipeline_parallel={pipeline} is more than the model's {blocks} layers"
         if length % context or heads // tensor % context:

@@ -148,8 +148,6 @@ class TaskModule(nn.Module):
         if self.training_loss != self.task.loss and any(map(is_tensor_parallel, self.parameters())):
             # torch.compile fails on a split embedding and on the loss of sharded logits, so those stay eager.
             self.training_loss = self.task.loss
-            if len(self.blocks) < 2:
-                raise InputError("under --tensor_parallel, --compile needs a model with two or more blocks")
 
 
 def is_tensor_parallel(weight: Tensor) -> bool:
