@@ -4,7 +4,7 @@ import json
 import textwrap
 
 import pytest
-from harness import Forked, rows, steps_saved
+from harness import ROOT, Forked, rows, steps_saved
 
 START = """
 import torch, multinode
@@ -43,6 +43,38 @@ def test_a_loop_that_is_left_early_claims_no_save(loop, run, ending):
         assert "step 5, not saved. The newest checkpoint is runs/run/checkpoints/step_4" in result.ok().log
     else:
         result.failed("failed at step 5", "ValueError: no")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "script", ["vanilla.py", "lightning_train.py", "examples/own_loop.py", "examples/own_lightning.py"]
+)
+def test_rank_0_sets_no_variable_while_ranks_connect_to_its_store(loop, script):
+    """The store's thread reads the environment then. The crash itself comes in one start of a thousand."""
+    code = f"""
+    import os, runpy, sys, time
+    import torch.distributed as dist
+    store, connect = dist.TCPStore, dist.init_process_group
+    def watch(event, args):
+        if event == "os.putenv":
+            time.sleep(0.3)  # the other rank gets ahead, if it may
+            if os.path.exists("connecting"):
+                print("Set while a rank connects:", args[0], flush=True)
+    def make_store(*args, **options):
+        sys.addaudithook(watch)
+        return store(*args, **options)
+    def connect_and_leave(*args, **options):
+        open("connecting", "w").close()
+        connect(*args, **options)
+        print("Connected.", flush=True)
+        dist.barrier()
+        os._exit(0)
+    dist.TCPStore, dist.init_process_group = make_store, connect_and_leave
+    sys.argv += ["--accelerator=cpu"]
+    runpy.run_path({str(ROOT / script)!r}, run_name="__main__")
+    """
+    log = loop(2, code, start="").ok().log
+    assert "Connected." in log and "Set while" not in log, log
 
 
 def test_every_kind_of_state_resumes_sharded_on_other_ranks(loop, run, tmp_path):

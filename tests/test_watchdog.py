@@ -81,6 +81,12 @@ def test_a_dead_rank(train, faulty, rank):
     assert "Traceback" not in job.failed(f"multinode: rank {rank} on", "died").log
 
 
+def test_a_rank_that_crashes_in_c_shows_its_stack(train, faulty):
+    job = train("vanilla", 2, faulty, timeout=300, env={"FAULT": "segfault:1:5"})
+    assert re.search(r"Segmentation fault.*faulty\.py\", line \d+ in loss", job.log, re.DOTALL), job.log
+    job.failed("multinode: rank 1 on", "died")
+
+
 @pytest.mark.waits
 @pytest.mark.parametrize("rank, script, strategy", [(0, "vanilla", "horovod"), (2, "lightning", "fsdp")])
 def test_a_rank_stuck_in_its_data_shows_its_stack(start, faulty, held, run, rank, script, strategy):

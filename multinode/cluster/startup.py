@@ -133,15 +133,17 @@ class Job:
         if self.rank == 0:
             listener = socket.create_server((address if len(self.nodes) == 1 else "", 0), backlog=4096)
             port = listener.getsockname()[1]
+        else:
+            port = self.watchdog.announcements.get()
+        # These come before the store. Its thread may read the environment whenever a rank connects, and
+        # glibc's getenv() can crash if another thread adds a variable at that moment.
+        os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size), MASTER_PORT=str(port))
+        os.environ.update(LOCAL_RANK=str(self.local_rank), LOCAL_WORLD_SIZE=str(len(self.node)))
+        if self.rank == 0:
             # init_process_group() makes a second store on this port, which multi_tenant allows.
             options: dict[str, Any] = {"multi_tenant": True, "master_listen_fd": listener.detach()}
             self.store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, **options)
-            for link in self.watchdog.links.values():
-                link.send(store=port)
-        else:
-            port = self.watchdog.store_port.get()
-        os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size), MASTER_PORT=str(port))
-        os.environ.update(LOCAL_RANK=str(self.local_rank), LOCAL_WORLD_SIZE=str(len(self.node)))
+            self.watchdog.announce(port)
         # Every group takes these, also those that FSDP and DeepSpeed make.
         c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = LIBRARY_TIMEOUT
 
@@ -151,6 +153,12 @@ class Job:
         before = self.watchdog.status
         self.mark("connecting")
         if not dist.is_initialized():
+            # No rank connects while the script may still be setting variables on rank 0, as Lightning's
+            # seed_everything() does. export_rendezvous() says why that could crash.
+            if self.rank == 0:
+                self.watchdog.announce("connect")
+            else:
+                self.watchdog.announcements.get()
             dist.init_process_group(self.backend)
         self.watchdog.catch_exceptions()  # init_process_group() has put its own hook there
         group = dist.new_group(backend="gloo")

@@ -5,6 +5,7 @@ badly comes through here, which is how the cause is printed once and every rank 
 """
 
 import contextlib
+import faulthandler
 import os
 import queue
 import selectors
@@ -14,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from multinode.cluster import diagnosis, restarts, signals, slurm
 from multinode.cluster.diagnosis import Status
@@ -46,8 +47,10 @@ class Watchdog:
         self.heard = dict.fromkeys(self.links, 0.0)
         self.finished: set[int] = set()
         self.lost: list[int] = []  # the ranks whose link has closed
-        self.store_port: queue.SimpleQueue[int] = queue.SimpleQueue()  # rank 0 sends it over these links
+        self.announcements: queue.SimpleQueue[Any] = queue.SimpleQueue()  # what rank 0 gave to announce()
         self.catch_exceptions()
+        # Without this, a crash in C code leaves nothing that tells it from a kill for lack of memory.
+        faulthandler.enable(2, all_threads=False)
         self.thread = threading.Thread(target=self.watch, name="watchdog", daemon=True)
         self.thread.start()
 
@@ -56,6 +59,11 @@ class Watchdog:
 
     def mark(self, phase: str, step: int | None = None, slow: bool = False) -> None:
         self.status = Status(self.status.marks + 1, self.status.step if step is None else step, phase, slow)
+
+    def announce(self, value: int | str) -> None:
+        """On rank 0: tell the other ranks something, before there is a process group to carry it."""
+        for link in self.links.values():
+            link.send(announced=value)
 
     def fail(self, error: BaseException) -> NoReturn:
         """End the job everywhere. This rank stays up meanwhile, so the others have no cause to complain."""
@@ -124,8 +132,8 @@ class Watchdog:
             self.record(rank, Status(**message["beat"]))
         elif "failed" in message:
             self.failure = self.failure or message
-        elif "store" in message:
-            self.store_port.put(message["store"])
+        elif "announced" in message:
+            self.announcements.put(message["announced"])
         elif "finished" in message:
             self.finished.add(rank)
         elif "released" in message:

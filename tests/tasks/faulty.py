@@ -1,5 +1,6 @@
 """The gpt task, with a fault on one rank. FAULT=kind:rank:pass strikes once, and leaves the file `struck`."""
 
+import ctypes
 import os
 import signal
 import time
@@ -77,6 +78,8 @@ class Faulty(GPTTask):
         time.sleep(2 * (KIND == "hold"))  # a real step and save take time, in which nothing may kill them
         if KIND in ("STOP", "KILL"):
             os.kill(os.getpid(), signal.Signals[f"SIG{KIND}"])
+        if KIND == "segfault":
+            ctypes.string_at(0)
         time.sleep(2 * (KIND == "pause"))
         if KIND == "device":
             raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
