@@ -33,16 +33,17 @@ def causes(run):
 @pytest.mark.parametrize(
     "script, fault, cause",
     [
-        ("vanilla", "KILL:0", "died without a word"),
-        beyond("lightning", "KILL:1", "died without a word"),
-        beyond("vanilla", "STOP:1", "stopped answering"),
-        beyond("lightning", "stuck:1", "made no progress"),
-        beyond("vanilla", "device:1", "ECC"),
-        beyond("vanilla", "exception:1", "a sample is wrong"),
+        ("vanilla", "KILL:0:15", "died without a word"),
+        beyond("lightning", "KILL:1:15", "died without a word"),
+        beyond("vanilla", "STOP:1:15", "stopped answering"),
+        # At pass 15 it would be stuck in the first batch of the validation, which may rightly take hours.
+        beyond("lightning", "stuck:1:13", "made no progress"),
+        beyond("vanilla", "device:1:15", "ECC"),
+        beyond("vanilla", "exception:1:15", "a sample is wrong"),
     ],
 )
 def test_devices_restarts_and_status_tells(python, tool, flags, tiny, run, script, fault, cause):
-    log = python(script, flags | {"devices": 2}, env={"FAULT": f"{fault}:15"}).wait().ok().log
+    log = python(script, flags | {"devices": 2}, env={"FAULT": fault}).wait().ok().log
     assert log.index(cause) < log.index("restart 1 of 3") < log.index("Resuming from step")
     bare.follows(run, tiny)
     status = tool("status", run).ok().log
