@@ -81,6 +81,43 @@ def test_a_dead_rank(train, faulty, rank):
     assert "Traceback" not in job.failed(f"multinode: rank {rank} on", "died").log
 
 
+@pytest.mark.quick
+def test_heartbeats_do_not_deadlock_a_rank_that_frees_tensors_and_starts_threads(shell):
+    code = """if True:
+        import threading, time, torch
+        from multinode.cluster import diagnosis
+        def beat():
+            for _ in range(5000):
+                diagnosis.observe(diagnosis.Status(), with_stack=False)
+                time.sleep(1e-4)
+        (watchdog := threading.Thread(target=beat)).start()
+        while watchdog.is_alive():
+            for _ in range(20):
+                cycle = [torch.zeros(1000)]
+                cycle.append(cycle)
+            threading.Thread().start()
+    """
+    shell(sys.executable, "-c", code).wait(60).ok()
+
+
+def test_a_worker_that_is_forked_during_a_heartbeat_collects_garbage(shell):
+    code = """if True:
+        import gc, os, threading, time
+        from multinode.cluster import diagnosis
+        thresholds, paused = gc.get_threshold(), threading.Event()
+        def beat():
+            with diagnosis.without_garbage_collection():
+                paused.set()
+                time.sleep(0.5)
+        threading.Thread(target=beat).start()
+        paused.wait()
+        if not os.fork():
+            os._exit(gc.get_threshold() != thresholds)
+        assert os.wait()[1] == 0 and gc.get_threshold() == thresholds
+    """
+    shell(sys.executable, "-c", code).wait().ok()
+
+
 def test_a_rank_that_crashes_in_c_shows_its_stack(train, faulty):
     job = train("vanilla", 2, faulty, timeout=300, env={"FAULT": "segfault:1:5"})
     assert re.search(r"Segmentation fault.*faulty\.py\", line \d+ in loss", job.log, re.DOTALL), job.log

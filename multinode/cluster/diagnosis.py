@@ -1,9 +1,13 @@
 """Put a failure into words: which rank, on which host, why, and what to change."""
 
+import contextlib
+import gc
+import os
 import re
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -47,6 +51,26 @@ class Status:
         return f"step {self.step}, {self.phase}"
 
 
+# A loader worker that is forked during the pause below would never collect garbage.
+PAUSE = threading.Lock()
+os.register_at_fork(before=PAUSE.acquire, after_in_parent=PAUSE.release, after_in_child=PAUSE.release)
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Python 3.11 can collect garbage in the middle of reading another thread's frames. Freeing a tensor
+    then lets that thread run, and the process deadlocks (CPython issue 106883) or reads a freed frame.
+    """
+    with PAUSE:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(0)  # gc.disable() and gc.enable() could undo the script's own use of them
+        try:
+            yield
+        finally:
+            gc.set_threshold(*thresholds)
+
+
+@without_garbage_collection()
 def observe(status: Status, with_stack: bool) -> Status:
     """Add what this process's stacks reveal."""
     frames = sys._current_frames()
