@@ -2,6 +2,8 @@
 
 import random
 import shlex
+import signal
+import sys
 import time
 
 import bare
@@ -9,7 +11,7 @@ import pytest
 from cluster import ONE_EACH
 from harness import ROOT, TASKS, beyond, rows, steps_saved, wait_for, words
 
-from multinode.cluster.requeue import count_stalls
+from multinode.cluster.requeue import count_stalls, requeue
 from multinode.errors import JobError
 
 pytestmark = pytest.mark.waits
@@ -119,6 +121,20 @@ def test_without_requeueing_the_printed_command_continues(cluster, submit, tiny,
     cluster.ask(*shlex.split(command))
     wait_for(lambda: not cluster.ask("squeue", "--noheader"))
     bare.follows(run, tiny)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_signal_to_the_whole_job_does_not_fail_the_requeue(monkeypatch, tmp_path, name):
+    (tmp_path / "scontrol").write_text(
+        f"#!{sys.executable}\nimport os, signal\nos.kill(os.getpid(), signal.{name})\nopen('asked', 'w')"
+    )
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    for variable, value in {"PATH": str(tmp_path), "SLURM_JOB_ID": "7", "ENVIRONMENT": "BATCH"}.items():
+        monkeypatch.setenv(variable, value)
+    assert requeue() is None and (tmp_path / "asked").exists()
+    assert signal.Signals[name] not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
 @pytest.mark.quick

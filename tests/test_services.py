@@ -50,7 +50,7 @@ def test_a_loop_that_is_left_early_claims_no_save(loop, run, ending):
     "script", ["vanilla.py", "lightning_train.py", "examples/own_loop.py", "examples/own_lightning.py"]
 )
 def test_rank_0_sets_no_variable_while_ranks_connect_to_its_store(loop, script):
-    """The store's thread reads the environment then. The crash itself comes in one start of a thousand."""
+    """The store's thread reads the environment then. The crash itself is too rare to wait for."""
     code = f"""
     import os, runpy, sys, time
     import torch.distributed as dist

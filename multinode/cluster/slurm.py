@@ -131,6 +131,9 @@ def scontrol(*words: str) -> str:
 
 
 def run(command: list[str], timeout: float) -> str:
+    # Slurm signals every process of the job, and the command inherits this mask. Without it, a requeue's
+    # own TERM could kill scontrol, and we would report a failure for a job that is back in the queue.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
     try:
         if relay := os.environ.get("MULTINODE_RELAY"):
             status, output = run_outside_container(command, Path(relay), timeout)
@@ -139,6 +142,8 @@ def run(command: list[str], timeout: float) -> str:
             status, output = done.returncode, done.stderr if done.returncode else done.stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         status, output = 1, str(error)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if status:
         raise JobError(f"{' '.join(command[:2])} failed: {output.strip()}")
     return output
