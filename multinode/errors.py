@@ -16,6 +16,10 @@ class InputError(JobError):
     status = 2
 
 
+class Deadlock(JobError):
+    """The cause is a rare race, so the job may well go on after a restart."""
+
+
 def need(module: str, wanted_by: str) -> Any:
     """Import an optional package."""
     try:

@@ -54,6 +54,18 @@ def test_devices_restarts_and_status_tells(python, tool, flags, tiny, run, scrip
     assert sum(shares.values()) == pytest.approx(100, abs=0.4) and shares["training"] and shares["start-up"]
 
 
+@pytest.mark.parametrize("script, rank", [("vanilla", 1), beyond("lightning", 0)])
+def test_a_worker_that_deadlocks_as_it_is_forked_is_named_and_the_job_restarts(
+    python, flags, tiny, run, script, rank
+):
+    job = python(script, flags | {"devices": 2, "workers": 1, "timeout": 6}, env={"FAULT": f"fork:{rank}:0"})
+    log = job.wait().ok().log
+    assert re.search(
+        rf"rank {rank} on \S+ forked a process at step 1, loading data.*restart 1 of 3", log, re.S
+    )
+    bare.follows(run, tiny)
+
+
 @pytest.mark.parametrize("fault, tries", [("always_exception", 2), ("nan", 1), ("memory", 1)])
 @pytest.mark.matrix
 def test_what_a_restart_cannot_cure_ends_the_job(python, flags, fault, tries):

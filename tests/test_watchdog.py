@@ -118,6 +118,20 @@ def test_a_worker_that_is_forked_during_a_heartbeat_collects_garbage(shell):
     shell(sys.executable, "-c", code).wait().ok()
 
 
+@pytest.mark.quick
+def test_a_child_that_dies_as_it_is_forked_is_no_deadlock(shell):
+    code = """if True:
+        import os
+        from multinode.cluster import forks
+        os.register_at_fork(after_in_child=lambda: os._exit(7))
+        forks.watch(30, lambda: os._exit(1))
+        before = os.listdir("/proc/self/fd")
+        os.fork()
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7 and os.listdir("/proc/self/fd") == before
+    """
+    shell(sys.executable, "-c", code).wait().ok()
+
+
 def test_a_rank_that_crashes_in_c_shows_its_stack(train, faulty):
     job = train("vanilla", 2, faulty, timeout=300, env={"FAULT": "segfault:1:5"})
     assert re.search(r"Segmentation fault.*faulty\.py\", line \d+ in loss", job.log, re.DOTALL), job.log

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-from multinode.errors import JobError
+from multinode.errors import Deadlock, JobError
 
 Advice = dict[str, str]
 
@@ -116,6 +116,14 @@ def silent(ranks: list[int], hosts: list[str], last: Status, timeout: float) -> 
     )
 
 
+def deadlocked_fork(rank: int, hosts: list[str], status: Status, timeout: float) -> Deadlock:
+    return Deadlock(
+        f"{name([rank], hosts)} forked a process at {status}, and it did not start within {timeout:g} s. "
+        "Before 3.11.10, Python can deadlock a loader worker like this (CPython issue 112275). If it "
+        "happens often, use a later Python."
+    )
+
+
 def stuck(
     statuses: dict[int, Status], hosts: list[str], seconds: float, advice: Advice
 ) -> tuple[str, list[int]]:
@@ -173,6 +181,8 @@ def cause(message: str) -> str:
 
 def kind_of(error: BaseException) -> str:
     """For recovery.py: whether a restart cannot help, may cure the hardware's fault, or is worth one try."""
+    if isinstance(error, Deadlock):
+        return "stuck"
     if isinstance(error, JobError | KeyboardInterrupt) or out_of_memory(error):
         return "final"
     text = f"{type(error).__name__}: {error}"

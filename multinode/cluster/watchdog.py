@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from multinode.cluster import diagnosis, restarts, signals, slurm
+from multinode.cluster import diagnosis, forks, restarts, signals, slurm
 from multinode.cluster.diagnosis import Status
 from multinode.cluster.link import Message
 from multinode.cluster.rendezvous import Rendezvous, say
@@ -53,6 +53,9 @@ class Watchdog:
         faulthandler.enable(2, all_threads=False)
         self.thread = threading.Thread(target=self.watch, name="watchdog", daemon=True)
         self.thread.start()
+        forks.watch(
+            timeout, lambda: self.fail(diagnosis.deadlocked_fork(self.rank, self.hosts, self.status, timeout))
+        )
 
     def catch_exceptions(self) -> None:
         sys.excepthook = lambda kind, error, trace: self.fail(error)

@@ -36,6 +36,13 @@ class Faulty(GPTTask):
             time.sleep(int(PASS))
         super().prepare()
 
+    def datasets(self):
+        if ours("fork"):  # each child then stops inside fork(), before it runs any Python
+            STRUCK.touch()
+            libc = ctypes.CDLL(None)
+            libc["__register_atfork"](None, None, libc.pause, None)
+        return super().datasets()
+
     def collate(self, samples):
         if self.passes >= int(PASS) and ours("stuck"):
             STRUCK.touch()
