@@ -66,11 +66,6 @@ def train(run: Run, job: Job, net: nn.Module) -> None:
         checkpoints.load_weights(state["model"], run.init_from)
     metrics = run.start_logging(done, model)  # metrics.jsonl, the screen and W&B
 
-    def save(step: int) -> None:
-        with metrics.paused():  # which reads the losses, and so ends a run that has diverged
-            if job.stopping or not run.health.stalled:  # a run with no gradient must not replace good states
-                checkpoints.save(step, state, prune=not run.health.stalled)  # writes in the background
-
     loader = run.train_batches.after(done, run.last_step)  # a step's samples follow from its number
     if run.validate_first:
         validate(run, job, model, metrics)
@@ -95,13 +90,11 @@ def train(run: Run, job: Job, net: nn.Module) -> None:
         if every(step, flags.log_every) or job.stopping:
             metrics.log(step, lr=optimizer.param_groups[0]["lr"], **scaler.values())
         if every(step, flags.checkpoint_every) or checkpoints.due or job.stopping:
-            save(step)  # first, so that a validation that hangs or fails loses no training
+            checkpoints.save(step, state)  # in the background, and before a validation that might hang
         if run.validation_due(step):
             validate(run, job, model, metrics)
-            if run.validation.is_best:  # by --keep_best
-                save(step)
-    if job.step > done:
-        save(job.step)  # if a signal came during a validation, its step may not be saved yet
+            if job.interrupted or run.validation.is_best:  # a signal may have come during the validation
+                checkpoints.save(step, state)
 
 
 def distribute(run: Run, job: Job, net: nn.Module) -> tuple[nn.Module, torch.optim.Optimizer, Engine | None]:
@@ -135,7 +128,7 @@ def shard(run: Run, job: Job, whole: Any) -> nn.Module:
     layout, model, net = run.layout, whole, whole.net
     # Plain FSDP has the one axis "shard". Under --hybrid_shard, each node is a row of ("replicate", "shard").
     mesh = DeviceMesh(job.device.type, layout.mesh(), mesh_dim_names=tuple(layout.axes))
-    # Gradients are summed in fp32 by default, to keep their small parts. A cast would round the targets too.
+    # By default, gradients are summed in fp32 for accuracy. Casting the inputs would round the targets too.
     policy = MixedPrecisionPolicy(model.dtype, run.reduce_dtype, cast_forward_inputs=False)
     reshard = False if run.flags.reshard_every == "step" or layout.pipeline > 1 else None
 
@@ -187,10 +180,11 @@ def gradient_sync(run: Run, model: nn.Module, last: bool) -> AbstractContextMana
 def update(run: Run, model: nn.Module, optimizer: torch.optim.Optimizer) -> Tensor:
     """Clip and step. Returns the gradient's norm before clipping."""
     run.scaler.unscale(model)
-    # This is clip_grad_norm_(), but for the norm of a model that is split over ranks.
+    # These lines do what clip_grad_norm_() does, which cannot take a model that lies on several meshes.
     norm = model.total_norm() if isinstance(model, pipeline.Stage) else total_norm(model.parameters())
-    for weights in by_mesh(model.parameters()) if run.flags.grad_clip else []:
-        nn.utils.clip_grads_with_norm_(weights, run.flags.grad_clip, norm)
+    if run.flags.grad_clip:
+        for weights in by_mesh(model.parameters()):
+            nn.utils.clip_grads_with_norm_(weights, run.flags.grad_clip, norm)
     run.scaler.update(norm, model)  # under fp16 or --skip_bad_steps, this drops a gradient that is not finite
     optimizer.step()
     # DDP's gradients live in its buckets. Set to None, they would accumulate in new memory.

@@ -8,7 +8,7 @@ import sys
 import time
 
 import vanilla
-from multinode import recipe
+from multinode import Checkpoints, recipe
 from multinode.recipe.run import Run
 from multinode.tasks.datasets import load_datasets
 from multinode.tasks.weights import build_model
@@ -22,19 +22,20 @@ def main(launch: recipe.Launch) -> None:
     model, optimizer, engine = vanilla.distribute(run, job, net)
     state = engine.state if engine else {"model": model, "optimizer": optimizer}
 
+    checkpoints = Checkpoints(job, run.path)
     pauses, wholes, loader = [], [], run.train_batches.after(0)
     for step in range(1, run.last_step + 1):
         vanilla.forward_backward(run, job, model, engine, next(loader))
         engine.step(flags.grad_clip, run.scaler) if engine else optimizer.step()
         if step == 1:  # as the loop does, in the background of its second step
-            run.checkpoints.saver.reserve(state)
-            run.checkpoints.saver.wait()
+            checkpoints.saver.reserve(state)
+            checkpoints.saver.wait()
         job.barrier()
         began = time.perf_counter()
-        run.checkpoints.save(step, state)
+        checkpoints.save(step, state)
         job.barrier()  # training waits for the slowest rank
         pauses.append(time.perf_counter() - began)
-        run.checkpoints.saver.wait()  # which makes it a blocking save
+        checkpoints.saver.wait()  # which makes it a blocking save
         wholes.append(time.perf_counter() - began)
     shares = [pause / whole for pause, whole in zip(pauses, wholes, strict=True)]
     job.say(f"First save: a pause of {pauses[0]:.2f} s, of {wholes[0]:.2f} s in all: {shares[0]:.0%}")

@@ -122,9 +122,8 @@ class Run:
             self.save()
 
     def save(self) -> None:
-        with self.metrics.paused():
-            if self.step and (self.stopping or not self.run.health.stalled):
-                self.run.checkpoints.save(self.step, self.state, prune=not self.run.health.stalled)
+        if self.step:
+            self.run.checkpoints.save(self.step, self.state)
 
     def finish(self) -> None:
         self.job.finish()

@@ -185,16 +185,16 @@ class Autosave(L.Callback):
     def teardown(self, *_: Any, **__: Any) -> None:
         self.job.mark("finishing", slow=True)
 
-    def save(self, trainer: L.Trainer, prune: bool = True) -> None:
+    def save(self, trainer: L.Trainer) -> None:
         strategy = trainer.strategy
         if self.done in (0, self.checkpoints.last_saved):
             return
         if isinstance(strategy, Portable):
-            strategy.saving = self.checkpoints, self.done, prune
+            strategy.saving = self.checkpoints, self.done
             trainer.save_checkpoint(self.checkpoints.folder.at(self.done), weights_only=False)
             strategy.saving = None
         else:
-            with self.checkpoints.writing(self.done, prune=prune) as folder:
+            with self.checkpoints.writing(self.done) as folder:
                 trainer.save_checkpoint(folder / STOCK, weights_only=False)
 
     def note_validation(self, trainer: L.Trainer) -> None:

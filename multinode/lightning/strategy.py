@@ -30,7 +30,7 @@ class Portable(ParallelStrategy):
     def __init__(self, job: Job, **options: Any) -> None:
         super().__init__(**options)
         self.job = job
-        self.saving: tuple[Checkpoints, int, bool] | None = None  # set while Autosave saves
+        self.saving: tuple[Checkpoints, int] | None = None  # set while Autosave saves
         self.loaded_ours = self.materialized = False
         self.complete_state: Callable[[State], State] = dict  # may add to the module and its optimizers
         self.scaler = Scaler(job)
@@ -58,8 +58,9 @@ class Portable(ParallelStrategy):
         module = self.lightning_module
         self.scaler.unscale(module)
         self.grad_norm = total_norm(module.parameters())
-        for weights in by_mesh(module.parameters()) if max_norm else []:
-            nn.utils.clip_grads_with_norm_(weights, max_norm, self.grad_norm)
+        if max_norm:
+            for weights in by_mesh(module.parameters()):
+                nn.utils.clip_grads_with_norm_(weights, max_norm, self.grad_norm)
         self.scaler.update(self.grad_norm, module)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -132,8 +133,8 @@ class Portable(ParallelStrategy):
             for key, value in checkpoint.items()
             if "hparams" not in key and "hyper_parameters" not in key  # resuming does not read those
         }
-        checkpoints, step, prune = self.saving
-        checkpoints.save(step, self.state() | {"trainer": rest}, prune=prune)
+        checkpoints, step = self.saving
+        checkpoints.save(step, self.state() | {"trainer": rest})
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         assert self.lightning_module

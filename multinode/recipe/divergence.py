@@ -4,11 +4,14 @@ import json
 import math
 from pathlib import Path
 
+from multinode.checkpoint import Checkpoints
+from multinode.checkpoint.state import State
 from multinode.cluster import diagnosis
 from multinode.cluster.startup import Job
 from multinode.data import Batches
 from multinode.errors import JobError
 from multinode.files import writing
+from multinode.metrics import Metrics
 from multinode.optim.scaler import Scaler
 
 MOST_ZEROS = 10  # steps in a row with no gradient at all
@@ -62,3 +65,15 @@ class DivergenceCheck:
             entry = {"step": step, "ranks": broken, "suspects": suspects, "samples": every}
             with writing(path := self.run / "skipped.jsonl"), path.open("a") as file:
                 print(json.dumps(entry), file=file)
+
+
+class HealthyCheckpoints(Checkpoints):
+    """Checkpoints that a run which has diverged, or has lost its gradient, cannot replace."""
+
+    metrics: Metrics  # these two are set when logging starts
+    health: DivergenceCheck
+
+    def save(self, step: int, state: State, *, prune: bool = True) -> None:
+        with self.metrics.paused():  # this reads the latest losses, which ends a run that has diverged
+            if self.job.stopping or not self.health.stalled:
+                super().save(step, state, prune=prune and not self.health.stalled)

@@ -125,10 +125,6 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
         if trainer.state.fn == "fit" and self.run.validation.is_best:
             self.save(trainer)
 
-    def save(self, trainer: Any, prune: bool = True) -> None:
+    def save(self, trainer: L.Trainer) -> None:
         self.run.validation.close()  # a signal may have come while the average stood in for the weights
-        log = next(callback for callback in trainer.callbacks if isinstance(callback, LogMetrics))
-        with log.metrics.paused():  # which reads the losses, and so ends a run that has diverged
-            stalled = self.run.health.stalled  # a run with no gradient must not replace good checkpoints
-            if self.job.stopping or not stalled:
-                super().save(trainer, prune=not stalled)
+        super().save(trainer)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from multinode.checkpoint import Checkpoints, load, manifest
+from multinode.checkpoint import load, manifest
 from multinode.checkpoint.state import PerRank, State, Weights
 from multinode.cluster import requeue, restarts, roll_call, slurm
 from multinode.cluster.startup import Job
@@ -37,7 +37,7 @@ from multinode.recipe import (
     resuming,
     schedule,
 )
-from multinode.recipe.divergence import DivergenceCheck
+from multinode.recipe.divergence import DivergenceCheck, HealthyCheckpoints
 from multinode.recipe.ema import Ema
 from multinode.recipe.folder import FORMAT, RunFolder
 from multinode.recipe.launch import Launch
@@ -75,11 +75,10 @@ class Run:
         self.folder = RunFolder(self.path)
         if flags.dev and not flags.profile and not flags.dry_run and job.rank == 0:
             job.services.callback(shutil.rmtree, self.path)
-        self.checkpoints = Checkpoints(
+        self.checkpoints = HealthyCheckpoints(
             job, self.path, keep=flags.keep_checkpoints, minutes=flags.checkpoint_minutes
         )
         self.find_start()
-        self.health = DivergenceCheck(job, self.scaler, flags.skip_bad_steps, self.train_batches, self.path)
         job.step, job.last, job.last_words = self.done, self.last_step, self.last_words
         job.resume_command = resuming.command(flags, job.watchdog.rendezvous.place.launcher)
         job.say(
@@ -257,7 +256,9 @@ class Run:
             writers += [TensorBoard(self.path, done)] if flags.tensorboard else []
         flops = self.task.flops_per_token(self.parameters) if flags.precision != "fp32" else None
         metrics = Metrics(job, self.path, done=done, writers=writers, flops_per_token=flops)
-        metrics.listeners.append(self.health)
+        health = DivergenceCheck(job, self.scaler, flags.skip_bad_steps, self.train_batches, self.path)
+        metrics.listeners.append(health)
+        self.checkpoints.metrics, self.checkpoints.health = metrics, health
         if flags.eval_only and self.init_from and self.init_from.is_dir():
             metrics.first_step = manifest.read(self.init_from)["step"]
         if job.world_size > 1:
