@@ -18,8 +18,9 @@ PARTS = ["flags", "scripts", "nanogpt", *STRATEGIES]
 
 def main(parts: list[str], rounds: int, nanogpt: Path | None, folder: Path) -> None:
     recipe = Recipe(folder, layers=4, heads=4, width=128, seq_len=64, vocab_size=65, batch_size=12, steps=200)
-    for flag in ("--help", "--batchsize=1") if "flags" in parts else ():
-        print(f"vanilla.py {flag}: {statistics.median(seconds_to_answer(flag) for _ in range(5)):.2f} s")
+    if "flags" in parts:
+        for flag in ("--help", "--batchsize=1"):
+            print(f"vanilla.py {flag}: {statistics.median(seconds_to_answer(flag) for _ in range(5)):.2f} s")
 
     if "scripts" in parts:
         commands = {script: recipe.ours(script) for script in ("vanilla.py", "lightning_train.py")}

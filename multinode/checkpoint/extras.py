@@ -52,8 +52,9 @@ def serialize(values: dict[str, Any]) -> bytes:
         torch.save(values, buffer)
         read(io.BytesIO(buffer.getvalue()))
     except (pickle.PickleError, TypeError, AttributeError) as error:
-        for entry in values if len(values) > 1 else []:
-            serialize({entry: values[entry]})
+        if len(values) > 1:
+            for entry in values:
+                serialize({entry: values[entry]})
         found = re.search(r"GLOBAL (\S+)", str(error))
         raise InputError(
             f"cannot save '{next(iter(values))}', which holds {found[1] if found else error}. A checkpoint "

@@ -34,9 +34,10 @@ class CheckpointFolder:
         self.marker.touch()
         flush(self.run)
         best = self.link_best()
-        for old in self.steps()[:-keep] if keep else []:
-            if old != best:  # it is renamed first: half deleted, it must not look like a checkpoint
-                shutil.rmtree(self.at(old).rename(self.partial(old)))
+        if keep:
+            for old in self.steps()[:-keep]:
+                if old != best:  # it is renamed first: half deleted, it must not look like a checkpoint
+                    shutil.rmtree(self.at(old).rename(self.partial(old)))
 
     def link_best(self) -> int | None:
         """Point checkpoints/best at the best that is whole, and return its step."""

@@ -11,6 +11,7 @@ from multinode.checkpoint import manifest, storage
 from multinode.checkpoint.folder import CheckpointFolder
 from multinode.checkpoint.state import OptimizerState, Sharded, Weights, chunks_of, number_prefix, prefixed
 from multinode.cluster.startup import Job
+from multinode.console import say
 from multinode.errors import InputError, JobError
 
 
@@ -65,8 +66,9 @@ def locate_weights(source: Path, job: Job | None = None) -> Path:
         step, damaged = newest(folder := CheckpointFolder(source), job)
         if step is None:
             raise InputError(f"{source} is not a run folder with a checkpoint")
-        for bad, problem in damaged.items() if not job or job.rank == 0 else []:
-            print(f"Warning: {folder.at(bad)} is damaged ({problem}), so step {step} is taken.", flush=True)
+        if not job or job.rank == 0:
+            for bad, problem in damaged.items():
+                say(f"Warning: {folder.at(bad)} is damaged ({problem}), so step {step} is taken.")
         return folder.at(step)
     if not source.exists():
         raise InputError(f"{source} does not exist")
@@ -111,8 +113,9 @@ def load_weights(model: Weights, source: Path) -> None:
 
 def read_weights(checkpoint: Path, average: bool = False) -> dict[str, Tensor]:
     """The whole state_dict of the plain model. With `average`, the trained weights are those of --ema."""
-    weights = {name: torch.empty_like(meta, device="cpu") for name, meta in weights_in(checkpoint).items()}
-    averaged = under("ema", storage.contents(checkpoint)) if average else {}
+    saved = storage.contents(checkpoint)
+    weights = {name: torch.empty_like(meta, device="cpu") for name, meta in under("model", saved).items()}
+    averaged = under("ema", saved) if average else {}
     keys = {f"{'ema' if name in averaged else 'model'}.{name}": weight for name, weight in weights.items()}
     storage.read([chunk for item in keys.items() for chunk in chunks_of(*item)], checkpoint)
     # These are copies, because safetensors holds no tensor under two names, and load_state_dict() wants both.

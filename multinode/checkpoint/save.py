@@ -62,15 +62,17 @@ class Saver:
         if self.job.device.type == "cuda":
             torch.cuda.synchronize()
         tied = getattr(entries.get("model"), "tied", {})
-        version = 1 if state.keys() <= FORMAT_1_ENTRIES else 2
-        version = 2 if getattr(entries.get("model"), "trained_only", False) else version
+        adapters_only = getattr(entries.get("model"), "trained_only", False)
+        version = 1 if state.keys() <= FORMAT_1_ENTRIES and not adapters_only else 2
 
         def write(partial: Path) -> None:
             self.together(lambda: refuse_non_finite(trained))
             self.together(lambda: storage.write(trained + others, partial, self.group))
             self.together(lambda: [(partial / name).write_bytes(data) for name, data in files.items()])
             ours = [*partial.glob(f"__{self.job.rank}_*.distcp"), *(partial / name for name in files)]
-            self.commit(step, ours + [partial / ".metadata"] * (self.job.rank == 0), keep, tied, version)
+            if self.job.rank == 0:
+                ours.append(partial / ".metadata")
+            self.commit(step, ours, keep, tied, version)
 
         self.thread = threading.Thread(target=self.guard, args=(step, write), daemon=True)
         self.thread.start()
@@ -104,8 +106,9 @@ class Saver:
             else:  # buffers, or an average that only rank 0 updates, may differ between ranks
                 wanted = (c for c in chunks if self.job.rank == 0 or tuple(c.tensor.shape) != c.shape)
                 others += [chunk for chunk in wanted if chunk.key not in keys]
-            for item in value.numbers().items() if isinstance(value, OptimizerState) else []:
-                trained += prefixed(number_prefix(entry), chunks_of(*item))
+            if isinstance(value, OptimizerState):
+                for item in value.numbers().items():
+                    trained += prefixed(number_prefix(entry), chunks_of(*item))
         # Sharing out takes longer on more ranks, so it is done again only if some rank's chunks have changed.
         if self.job.largest((held := layout(trained)) != self.held)[0]:
             ours = share_out(trained, self.job.rank, self.job.gather)
@@ -137,19 +140,17 @@ class Saver:
 
     def together(self, work: Callable[[], Any]) -> Any:
         """This rank's result, or on every rank the first failure."""
+        result = failure = None
         try:
             result = work()
         except (OSError, JobError, CheckpointException) as error:
-            result = JobError(reason(error))
-        dist.all_reduce(
-            failed := torch.tensor(int(isinstance(result, JobError)), device="cpu"), group=self.group
-        )
-        if failed:
-            results: list[Any] = [None] * self.job.world_size
-            dist.all_gather_object(
-                results, result if isinstance(result, JobError) else None, group=self.group
-            )
-            raise next(filter(None, results))
+            failure = JobError(reason(error))
+        failures = torch.tensor(int(failure is not None), device="cpu")
+        dist.all_reduce(failures, group=self.group)
+        if failures:
+            everyones: list[Any] = [None] * self.job.world_size
+            dist.all_gather_object(everyones, failure, group=self.group)
+            raise next(filter(None, everyones))
         return result
 
     def commit(self, step: int, ours: list[Path], keep: int, tied: dict[str, str], version: int) -> None:

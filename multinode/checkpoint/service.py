@@ -74,9 +74,10 @@ class Checkpoints:
         step, damaged = load.newest(folder, job)
         if step is None and job.once(folder.marker.exists):
             raise folder.gone()
-        for bad, problem in damaged.items() if job.rank == 0 else []:
-            aside = folder.set_aside(bad).name
-            job.say(f"Warning: {folder.at(bad)} is damaged: {problem}. It is set aside as {aside}.")
+        if job.rank == 0:
+            for bad, problem in damaged.items():
+                aside = folder.set_aside(bad).name
+                job.say(f"Warning: {folder.at(bad)} is damaged: {problem}. It is set aside as {aside}.")
         self.stalls = job.once(lambda: requeue.count_stalls(folder.run / ".restarts", step or 0))
         if step is not None:
             job.saved = step, folder.at(step)
@@ -138,7 +139,7 @@ class Checkpoints:
         """Copy the state, and write it in the background. A step that is saved already is left as it is."""
         if step != self.last_saved:
             with self.saving(step):
-                self.saver.save(step, state, self.keep * prune)
+                self.saver.save(step, state, self.keep if prune else 0)
                 if self.job.stopping:  # no training is left to overlap with, and the script may soon exit
                     self.saver.wait()
 
@@ -152,8 +153,8 @@ class Checkpoints:
                 yield partial
             job.barrier()
             files = job.once(lambda: sorted(path for path in partial.rglob("*") if path.is_file()))
-            ours = files[job.rank :: job.world_size]
-            self.saver.guard(step, lambda _: self.saver.commit(step, ours, self.keep * prune, {}, version=2))
+            ours, keep = files[job.rank :: job.world_size], self.keep if prune else 0
+            self.saver.guard(step, lambda _: self.saver.commit(step, ours, keep, {}, version=2))
 
     @contextmanager
     def saving(self, step: int) -> Iterator[None]:

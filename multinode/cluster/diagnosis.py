@@ -146,7 +146,8 @@ def stuck(
 
 
 def branches(status: Status, advice: Advice) -> str:
-    return f" {(ADVICE | advice)['branches']}" * (status.phase in ("forward", "backward", "optimizer"))
+    in_model = status.phase in ("forward", "backward", "optimizer")
+    return f" {(ADVICE | advice)['branches']}" if in_model else ""
 
 
 def explain(error: BaseException, who: str, status: Status, advice: Advice) -> tuple[int, str]:
@@ -154,7 +155,6 @@ def explain(error: BaseException, who: str, status: Status, advice: Advice) -> t
     if isinstance(error, JobError):
         return error.status, str(error)
     text = "".join(traceback.format_exception_only(error)).strip()
-    full = out_of_memory(error)
     trace = "".join(traceback.format_exception(error)).strip().removesuffix(text)
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if worker := re.search(r"Original Traceback.*?\n((?: .*\n)+)(.*)", text + "\n"):
@@ -168,10 +168,11 @@ def explain(error: BaseException, who: str, status: Status, advice: Advice) -> t
     ]
     line = f", in {own[-1]}" if own else ""
     message = f"traceback of {who}:\n{trace}multinode: {who} failed at {status}{line}: {text}"
-    unused = "Expected to have finished reduction" in text
-    return 1, "\n".join(
-        [message, *map((ADVICE | advice).__getitem__, ["memory"] * full + ["unused"] * unused)]
-    )
+    if out_of_memory(error):
+        message += f"\n{(ADVICE | advice)['memory']}"
+    if "Expected to have finished reduction" in text:
+        message += f"\n{(ADVICE | advice)['unused']}"
+    return 1, message
 
 
 def cause(message: str) -> str:

@@ -37,7 +37,7 @@ def requested(env: Mapping[str, str], present: dict[str, list[str]]) -> dict[str
     found = {}
     for variable in filter(env.get, VARIABLES):
         gloo = variable.startswith("GLOO")  # which takes whole names only, and needs all of them
-        names = matching("=" * gloo + env[variable], list(present))
+        names = matching(f"={env[variable]}" if gloo else env[variable], list(present))
         if gloo and len(names) < len(env[variable].split(",")):
             names = []
         found[variable] = [[name, present[name][0]] for name in names]
@@ -74,7 +74,7 @@ def choose(members: list[Message], rank: int) -> str:
             )
         chosen = usable[0]
         if len(usable) < len(selected):  # NCCL would take the first match, even Docker's bridge
-            os.environ[variable] = "=" * variable.startswith("NCCL") + ",".join(usable)
+            os.environ[variable] = ("=" if variable.startswith("NCCL") else "") + ",".join(usable)
     for variable, value in zip(VARIABLES, (f"={chosen}", chosen), strict=True):
         os.environ[variable] = os.environ.get(variable) or value
     os.environ["MASTER_ADDR"] = me["master"] if me in remote else address

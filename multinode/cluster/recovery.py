@@ -73,7 +73,8 @@ def decide(folder: Path, status: int, by_srun: bool) -> Restart | None:
         slurm.requeue_without(left_out)
         return None
     say(f"restart {fruitless} of {job['max_restarts']}: the ranks start again {action}, from step {saved}.")
-    errors += [failure["step"]] * (failure["kind"] == "error")
+    if failure["kind"] == "error":
+        errors.append(failure["step"])
     restarts.tell(
         "past",
         number=number,
@@ -83,7 +84,8 @@ def decide(folder: Path, status: int, by_srun: bool) -> Restart | None:
         strikes=strikes,
         left_out=left_out,
     )
-    return Restart(number, ",".join(nodes) * bool(left_out), job.get("run", "") * job.get("recorded", False))
+    run = job.get("run", "") if job.get("recorded") else ""
+    return Restart(number, ",".join(nodes) if left_out else "", run)
 
 
 def first_failure(folder: Path) -> dict[str, Any]:

@@ -48,8 +48,9 @@ def meet(place: Place, info: Message, timeout: float) -> Rendezvous:
         status, message = info.get("error", (error.status, str(error)))
         if place.reports or "error" in info:
             say(message)
-        for link in links if place.is_rank_0 else []:
-            link.send(end=status, message=message)
+        if place.is_rank_0:
+            for link in links:
+                link.send(end=status, message=message)
         sys.exit(status)
 
 
@@ -106,7 +107,8 @@ def arrivals(
                     ends = {"address": address, "master": link.socket.getsockname()[0]}
                     yield json.loads(hello["info"]) | ends, link
                 else:
-                    strangers.update([address] * ("signature" in hello))
+                    if "signature" in hello:
+                        strangers.add(address)
                     link.socket.close()
             yield None
 
@@ -170,7 +172,7 @@ def absent(place: Place, members: list[Message], timeout: float, strangers: set[
         f"{who}{where} never arrived: {len(members)} of {total} came within {timeout:g} s, from "
         f"{', '.join(came)}. Look above for their errors. Check that they were started and can reach "
         f"{place.masters[0]}:{place.port}, and that WORLD_SIZE is right. If they are slow, raise the timeout."
-    ) + others * bool(strangers)
+    ) + (others if strangers else "")
 
 
 def listen(place: Place, timeout: float) -> socket.socket:

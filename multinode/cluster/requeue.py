@@ -27,7 +27,9 @@ def conclude(job: "Job", finished: bool) -> str:
         if not (problem := requeue()):
             return f"Requeued at {where}."
         where += f", and not requeued ({problem})"
-    return f"Stopped at {where}." + f"\nTo continue the run: {job.resume_command}" * bool(job.resume_command)
+    if job.resume_command:
+        return f"Stopped at {where}.\nTo continue the run: {job.resume_command}"
+    return f"Stopped at {where}."
 
 
 def requeue() -> str | None:

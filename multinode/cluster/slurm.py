@@ -117,7 +117,7 @@ def daemon_addresses(nodes: list[str]) -> dict[str, tuple[str, int]]:
 def requeue_without(nodes: list[str]) -> None:
     """Slurm changes the nodes only of a job that waits, so this one is held meanwhile."""
     before = job_fields().get("ExcNodeList", "(null)")
-    excluded = ",".join(nodes + [before] * (before != "(null)"))
+    excluded = ",".join(nodes if before == "(null)" else [*nodes, before])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the requeue sends it to this process too
     scontrol("requeuehold", this_job())
     try:

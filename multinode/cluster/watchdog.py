@@ -117,14 +117,9 @@ class Watchdog:
                 message = diagnosis.dead(lost[0], self.hosts, self.statuses[lost[0]], self.advice)
                 self.end("killed", message, lost)
             # Wait 0.2 s before reporting. If another rank has crashed, this error is only a symptom.
-            if self.failure:
-                if self.now > self.failure.setdefault("due", self.now + 0.2 * bool(self.links)):
-                    self.end(
-                        self.failure["kind"],
-                        self.failure["message"],
-                        [self.failure["rank"]],
-                        self.failure["failed"],
-                    )
+            if failure := self.failure:
+                if self.now > failure.setdefault("due", self.now + (0.2 if self.links else 0)):
+                    self.end(failure["kind"], failure["message"], [failure["rank"]], failure["failed"])
             elif self.now - beaten >= self.interval:
                 beaten = self.now
                 self.beat()
@@ -187,15 +182,17 @@ class Watchdog:
             self.report = {"kind": kind, "cause": diagnosis.cause(message), "culprits": blamed, "step": step}
         else:
             time.sleep(1)  # a launcher may kill the rank that reports as soon as one rank has left
-        for link in self.links.values() if self.rank == 0 else []:
-            link.send(end=status, message=message, culprits=culprits, hung=hung)
+        if self.rank == 0:
+            for link in self.links.values():
+                link.send(end=status, message=message, culprits=culprits, hung=hung)
         self.leave(status, culprits, hung)
 
     def leave(self, status: int, culprits: list[int], hung: bool) -> NoReturn:
         if hung and self.on_hang:
             briefly(self.on_hang)
         # The other ranks should learn the cause first. And if scancel is killing all, none should report.
-        time.sleep(0.5 * bool(culprits))
+        if culprits:
+            time.sleep(0.5)
         if self.report:
             briefly(lambda: restarts.tell(f"failure_{self.rank}", **self.report))
             briefly(lambda: self.on_failure(self.report["cause"]))

@@ -6,7 +6,7 @@ from pathlib import Path
 from multinode import recipe
 from multinode.errors import InputError
 from multinode.recipe.flags import RESERVED, Flags
-from multinode.recipe.settings import OURS, Settings
+from multinode.recipe.settings import Settings, spelled
 from multinode.tasks.hooks import ExactMetrics, GlobalBatch
 
 # The choices of that release. A script of its time would take a later one for something else.
@@ -28,13 +28,10 @@ def refuse_later_flags(settings: Settings) -> None:
             "`multinode new FOLDER` writes today's scripts."
         )
     for name, value in vars(settings.flags).items():
-        spelled = OURS * (name in fields) + name
         later = name not in RESERVED and (name in settings.given or value != getattr(Flags, name))
-        # The package sees to these two by itself.
-        if (later and name not in ("max_restarts", "checkpoint_minutes")) or value not in CHOICES.get(
-            name, [value]
-        ):
+        ignored = later and name not in ("max_restarts", "checkpoint_minutes")  # these need no script's help
+        if ignored or value not in CHOICES.get(name, [value]):
             raise InputError(
-                f"this copy of {Path(sys.argv[0]).name} is older than --{spelled}={value}, and would ignore "
-                "it. `multinode new FOLDER` writes today's scripts."
+                f"this copy of {Path(sys.argv[0]).name} is older than --{spelled(name, fields)}={value}, and "
+                "would ignore it. `multinode new FOLDER` writes today's scripts."
             )

@@ -127,11 +127,10 @@ class Metrics:
 
     def write(self, step: int, row: Mapping[str, float]) -> None:
         """A line of rank 0's own numbers, such as a validation's. An empty one is left out."""
-        for writer in self.writers if row else []:
-            writer.write(
-                {"step": self.first_step + step}
-                | {k: v if isinstance(v, int) else float(v) for k, v in row.items()}
-            )
+        if row:
+            for writer in self.writers:
+                numbers = {k: v if isinstance(v, int) else float(v) for k, v in row.items()}
+                writer.write({"step": self.first_step + step} | numbers)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -152,8 +151,9 @@ class Means:
 
     def add(self, values: Mapping[str, Tensor | float], weight: float) -> None:
         self.weight += weight if values else 0  # only a pipeline's last stage has any
-        for name, value in values.items() if weight else []:
-            self.sums[name] += torch.as_tensor(value).double() * weight
+        if weight:
+            for name, value in values.items():
+                self.sums[name] += torch.as_tensor(value).double() * weight
 
     def compute(self) -> dict[str, float]:
         """As val_loss and so on."""

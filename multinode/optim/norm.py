@@ -29,7 +29,8 @@ def total_norm(weights: Iterable[Tensor]) -> Tensor:
         gradients: list[Any] = [weight.grad for weight in group]
         shards = [one.to_local() if isinstance(one, DTensor) else one for one in gradients]
         square = nn.utils.get_total_norm(shards) ** 2
-        for axis in sharded_axes(gradients[0]) if gradients else ():  # a rank has only the norm of its shards
-            dist.all_reduce(square, group=gradients[0].device_mesh.get_group(axis))
+        if gradients:  # a rank has only the norm of its shards
+            for axis in sharded_axes(gradients[0]):
+                dist.all_reduce(square, group=gradients[0].device_mesh.get_group(axis))
         squares.append(square)
     return torch.stack(squares).sum().sqrt()

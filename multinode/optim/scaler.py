@@ -32,8 +32,9 @@ class Scaler:
         return loss * (self.loss_scale + 0 * loss.detach()) if self.active else loss
 
     def unscale(self, model: nn.Module) -> None:
-        for weights in by_mesh(model.parameters()) if self.fp16 else []:
-            torch._foreach_mul_([weight.grad for weight in weights], 1 / self.loss_scale)  # type: ignore[misc]
+        if self.fp16:
+            for weights in by_mesh(model.parameters()):
+                torch._foreach_mul_([weight.grad for weight in weights], 1 / self.loss_scale)  # type: ignore[misc]
 
     def update(self, norm: Tensor, model: nn.Module | None = None) -> None:
         """If the norm is not finite, drop the model's gradients, so that the optimizer changes nothing."""

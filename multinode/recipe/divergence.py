@@ -49,7 +49,7 @@ class DivergenceCheck:
             )
         if self.bad > self.tolerate:
             more = f"That makes {self.bad} in a row. " if self.tolerate else ""
-            advice = ", or pass --skip_bad_steps" * (not self.tolerate)
+            advice = "" if self.tolerate else ", or pass --skip_bad_steps"
             raise JobError(
                 f"{problem}. {more}That state was not saved. Try a lower --lr or --precision=fp32, "
                 f"and check the data{advice}."
@@ -58,7 +58,7 @@ class DivergenceCheck:
         suspects = sorted({index for rank in broken for index in samples[rank] or []})
         which = "A stream's samples have no numbers."
         if named := suspects or every:
-            shown = ", ".join(map(str, named[:MOST_SHOWN])) + ", ..." * (len(named) > MOST_SHOWN)
+            shown = ", ".join(map(str, named[:MOST_SHOWN])) + (", ..." if len(named) > MOST_SHOWN else "")
             which = f"{'There it' if suspects else 'It'} had the samples {shown}."
         job.say(f"Skipped a step: {problem}. {which}")
         if job.rank == 0:

@@ -82,16 +82,11 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], None] | Non
         rendezvous.refuse(place, error)
 
     same = {f"--{name}": value for name, value in settings.values().items() if name != "devices"}
-    watchdog = roll_call.attend(
-        place, same, flags.timeout, 0 if flags.dev or flags.dry_run or flags.eval_only else flags.max_restarts
-    )
+    max_restarts = 0 if flags.dev or flags.dry_run or flags.eval_only else flags.max_restarts
+    watchdog = roll_call.attend(place, same, flags.timeout, max_restarts)
     watchdog.advice = ADVICE
-    if (
-        "max_restarts" in settings.given
-        and flags.max_restarts
-        and not watchdog.restarts
-        and not flags.dry_run
-    ):
+    wants_restarts = "max_restarts" in settings.given and flags.max_restarts and not flags.dry_run
+    if wants_restarts and not watchdog.restarts:
         settings.notes.append(
             "Warning: --max_restarts has no effect in this launch. It needs our sbatch scripts, "
             "or --devices above 1."
@@ -104,11 +99,11 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], None] | Non
         settings.notes += launcher.check_layout(watchdog.hosts, place, flags.nodes, flags.devices, os.environ)
     first = watchdog.rendezvous.members[0]
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(first["time"]))
-    if flags.dev:
-        flags.run_name, flags.wandb, flags.resume = f"dev-{stamp}-{first['pid']}", "disabled", False
-        flags.log_every, flags.eval_samples, settings.stored = 1, 2 * (flags.global_batch_size or 0), {}
-    if flags.eval_only:  # several may start within a second
+    if flags.dev or flags.eval_only:  # several may start within a second
         stamp += f"-{first['pid']}"
+    if flags.dev:
+        flags.run_name, flags.wandb, flags.resume = f"dev-{stamp}", "disabled", False
+        flags.log_every, flags.eval_samples, settings.stored = 1, 2 * (flags.global_batch_size or 0), {}
     flags.run_name = flags.run_name or stamp
     return Launch(settings, watchdog, planned or watchdog.hosts)
 

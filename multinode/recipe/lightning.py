@@ -43,12 +43,14 @@ class LogMetrics(L.Callback):
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.trainer, self.metrics = trainer, self.run.start_logging(self.run.done, module)
-        self.metrics.writers += [self] * trainer.is_global_zero
+        if trainer.is_global_zero:
+            self.metrics.writers.append(self)
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Give the Trainer's loggers each training line. Lightning counts their steps from 0."""
-        for logger in self.trainer.loggers if "loss" in row else []:
-            logger.log_metrics({name: row[name] for name in row if name != "step"}, row["step"] - 1)
+        if "loss" in row:
+            for logger in self.trainer.loggers:
+                logger.log_metrics({name: row[name] for name in row if name != "step"}, row["step"] - 1)
 
     def close(self) -> None:
         """The Trainer closes its loggers."""

@@ -50,7 +50,7 @@ class Option(NamedTuple):
         if self.is_switch and text.lower() in BOOLEANS:
             return BOOLEANS[text.lower()]
         if self.kind is bool or (self.is_switch and not text.isdecimal()):
-            raise ValueError("true or false" + ", or a whole number" * (self.kind is int))
+            raise ValueError("true or false, or a whole number" if self.kind is int else "true or false")
         if self.kind is int:
             number = re.fullmatch(r"[+-]?[0-9]+(_[0-9]{3})*(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?", text)
             # 2.0 and 1e3 are whole, but 1.000 may be a thousand as much of Europe writes it.

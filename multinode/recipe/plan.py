@@ -32,29 +32,26 @@ def describe(
     (train, val), warmup = samples, flags.warmup_steps
     epochs = f" ({(flags.max_steps or 0) * total / train:.3g} epochs)" if train else ""
     validated = f"{min(flags.eval_samples or val, val):,} of {val:,}" if val else "the start of a stream"
-    form = f"{' (hybrid)' * flags.hybrid_shard}, {flags.precision}{', compiled' * flags.compile}"
-    form += "".join(
-        f", {name.replace('_', ' ')} {size}" for name in AXES if (size := getattr(flags, name)) > 1
-    )
-    shape = (
-        "the task's own" if isinstance(launch.task, OwnSchedule) else f"{warmup} of warm-up, {flags.schedule}"
-    )
+    data = f"{train:,} samples" if train else "a stream"
+    if has_work:
+        data += f"; validating on {validated}"
+    strategy = [f"{flags.strategy} (hybrid)" if flags.hybrid_shard else flags.strategy, flags.precision]
+    if flags.compile:
+        strategy.append("compiled")
+    strategy += [f"{name.replace('_', ' ')} {size}" for name in AXES if (size := getattr(flags, name)) > 1]
+    shape = f"{warmup} of warm-up, {flags.schedule}"
+    if isinstance(launch.task, OwnSchedule):
+        shape = "the task's own"
+    ranks = "data ranks" if layout.splits_model else "ranks"
     trained, frozen = count_parameters(net)
     rows = [
         ("run", folder),
-        ("strategy", flags.strategy + form),
-        ("ranks", f"{world_size}: {', '.join(hosts[:16])}{', ...' * (len(hosts) > 16)}"),
+        ("strategy", ", ".join(strategy)),
+        ("ranks", f"{world_size}: {', '.join(hosts[:16])}{', ...' if len(hosts) > 16 else ''}"),
         ("devices", f"{devices}; {job.backend} over {job.interface}; {job.workers} loader workers per rank"),
         ("model", f"{flags.task}: {trained + frozen:,} parameters, {trained:,} of them trained"),
-        (
-            "data",
-            f"{f'{train:,} samples' if train else 'a stream'}" + f"; validating on {validated}" * has_work,
-        ),
-        (
-            "batch",
-            f"{flags.batch_size} x {layout.data} {'data ' * layout.splits_model}ranks x {accumulation} "
-            f"accumulated = {total}",
-        ),
+        ("data", data),
+        ("batch", f"{flags.batch_size} x {layout.data} {ranks} x {accumulation} accumulated = {total}"),
         ("schedule", f"{flags.max_steps} steps{epochs}, {shape}, lr {flags.lr:g}"),
     ]
     if flags.eval_only:

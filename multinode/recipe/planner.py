@@ -61,7 +61,7 @@ class Planner:
         flags, on_gpu = self.flags, self.job.device.type == "cuda"
         lacking = [info.name for info in self.job.device_infos if not info.bf16]
         if flags.dry_run and flags.gpu:
-            lacking, on_gpu = [flags.gpu] * (not gpus.parse(flags.gpu)[1]), True
+            lacking, on_gpu = [] if gpus.parse(flags.gpu)[1] else [flags.gpu], True
         if flags.precision == "auto":
             without_bf16: Any = "fp16" if on_gpu and not self.settings.old_script else "fp32"
             flags.precision = without_bf16 if lacking else "bf16"
@@ -172,13 +172,14 @@ class Planner:
         steps: list[dict[str, Any]] = [{}]
         if task.blocks(self.net):
             steps.append({"activation_checkpointing": True})
-        for size in (2, 4, 8) if may_split else ():
-            with contextlib.suppress(InputError):
-                problem = layouts.limits(replace(flags, tensor_parallel=size), task, self.net, self.hosts)
-                if size > flags.tensor_parallel and not problem(
-                    size, flags.pipeline_parallel, flags.context_parallel
-                ):
-                    steps.append(steps[-1] | {"tensor_parallel": size})
+        if may_split:
+            for size in (2, 4, 8):
+                with contextlib.suppress(InputError):
+                    problem = layouts.limits(replace(flags, tensor_parallel=size), task, self.net, self.hosts)
+                    if size > flags.tensor_parallel and not problem(
+                        size, flags.pipeline_parallel, flags.context_parallel
+                    ):
+                        steps.append(steps[-1] | {"tensor_parallel": size})
         for step in steps:
             changed, fitting = replace(flags, **step), []
             share = (flags.global_batch_size or 0) // layouts.of(changed, self.hosts).data

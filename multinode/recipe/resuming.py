@@ -23,13 +23,16 @@ SBATCH_OPTIONS = {
 def command(flags: Flags, launcher: str) -> str:
     script = Path(sys.argv[0])
     words = [f"--run_name={flags.run_name}", "--resume"]
-    words += [f"--out_dir={flags.out_dir}"] * (flags.out_dir.resolve() != Flags.out_dir.resolve())
-    words += [f"--accelerator={flags.accelerator}"] * (flags.accelerator != "auto")
+    if flags.out_dir.resolve() != Flags.out_dir.resolve():
+        words.append(f"--out_dir={flags.out_dir}")
+    if flags.accelerator != "auto":
+        words.append(f"--accelerator={flags.accelerator}")
     if slurm.in_batch_job() and launcher == "srun" and script.name in SBATCH_FILES:
         options = [
             f"{option}={os.environ[name]}" for option, name in SBATCH_OPTIONS.items() if os.environ.get(name)
         ]
-        words += [f"--devices={flags.devices}"] * bool(flags.devices)
+        if flags.devices:
+            words.append(f"--devices={flags.devices}")
         image = os.environ.get("MULTINODE_IMAGE")
         command = shlex.join(["sbatch", *options, str(script.with_name(SBATCH_FILES[script.name])), *words])
         return f"MULTINODE_IMAGE={shlex.quote(image)} {command}" if image else command

@@ -178,7 +178,8 @@ class Run:
         if flags.dry_run:  # which takes no lock and moves nothing
             done, damaged = load.newest(self.folder.checkpoints, job)
             settings.notes += [f"Warning: step_{step} is damaged: {why}." for step, why in damaged.items()]
-            settings.notes += [f"Resuming from step {done}."] * bool(done)
+            if done:
+                settings.notes.append(f"Resuming from step {done}.")
         else:
             done = self.checkpoints.found
         if not done:

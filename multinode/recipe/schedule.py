@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from multinode.errors import InputError
 from multinode.recipe.flags import Flags
-from multinode.recipe.settings import OURS, Settings
+from multinode.recipe.settings import Settings, spelled
 from multinode.tasks import Task
 from multinode.tasks.hooks import OwnSchedule
 
@@ -47,8 +47,8 @@ def describe_jump(settings: Settings, done: int) -> list[str]:
     """A warning if changed flags give the next step another rate than the run was heading for."""
     flags, task, stored = settings.flags, settings.task, settings.stored
     names = ("lr", "max_steps", "warmup_steps", "schedule", "min_lr_ratio", "decay_steps")
-    spelled = {name: OURS * (name in vars(task)) + name for name in names}
-    old = Flags(**{name: stored[key] for name, key in spelled.items() if key in stored})
+    keys = {name: spelled(name, vars(task)) for name in names}
+    old = Flags(**{name: stored[key] for name, key in keys.items() if key in stored})
     step = min(done + 1, old.max_steps or done)
     before, after = old.lr * lr_factor(step, old, task), flags.lr * lr_factor(done + 1, flags, task)
     drift = abs(after - flags.lr * lr_factor(done + 2, flags, task))  # a short decay takes large steps anyway

@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import sys
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class Settings:
     def values(self) -> dict[str, Any]:
         """All flags, the task's too, ready for JSON."""
         fields = {name: getattr(self.task, name) for name in parsing.options(type(self.task))}
-        ours = {OURS * (name in fields) + name: value for name, value in vars(self.flags).items()}
+        ours = {spelled(name, fields): value for name, value in vars(self.flags).items()}
         return {name: plain(value) for name, value in (ours | fields).items()}
 
     def refuse_change(self, name: str, value: Any) -> None:
@@ -107,9 +108,10 @@ def read(argv: list[str]) -> Settings:
     given = parsing.parse(typed, later) | given | changes
     launch = {name: value for name, value in launch.items() if name in RESERVED}
 
-    for name, option in fields.items() if stored else []:  # a later flag of a task has had its default
-        if option.default is not dataclasses.MISSING and loading.is_ours(task_class, name):
-            stored.setdefault(name, option.about.get("before", plain(option.default)))
+    if stored:  # a later flag of a task has had its default
+        for name, option in fields.items():
+            if option.default is not dataclasses.MISSING and loading.is_ours(task_class, name):
+                stored.setdefault(name, option.about.get("before", plain(option.default)))
     values = overlay(remembered(stored, started, given, known | fields), launch | given)
     flags = Flags(**{name.removeprefix(OURS): value for name, value in values.items() if name in known})
     stored = {} if flags.eval_only else stored  # an evaluation borrows a run's flags, and is a run of its own
@@ -134,9 +136,14 @@ def read(argv: list[str]) -> Settings:
     return settings
 
 
+def spelled(name: str, fields: Container[str]) -> str:
+    """The name of one of our flags beside a task with these fields."""
+    return OURS + name if name in fields else name
+
+
 def run_options(fields: dict[str, parsing.Option]) -> dict[str, parsing.Option]:
     """Our flags, by the names that they have beside a task with these fields."""
-    names = {OURS * (name in fields) + name: option for name, option in parsing.options(Flags).items()}
+    names = {spelled(name, fields): option for name, option in parsing.options(Flags).items()}
     return {name: option._replace(name=name) for name, option in names.items()}
 
 

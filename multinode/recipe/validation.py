@@ -53,8 +53,9 @@ class Validation:
         """Padding has weight 0."""
         self.means.add({name: value for name, value in values.items() if name != PREDICTIONS}, weight)
         # The other ranks of a tensor group have the same samples.
-        for metric in self.exact.values() if weight and self.job.rank % self.run.layout.tensor == 0 else []:
-            metric.update(*map(in_fp32, values[PREDICTIONS]))
+        if weight and self.job.rank % self.run.layout.tensor == 0:
+            for metric in self.exact.values():
+                metric.update(*map(in_fp32, values[PREDICTIONS]))
 
     def close(self) -> None:
         gathering.current.padding = None

@@ -81,7 +81,8 @@ class Stage(nn.Module):
         self.losses: dict[int, Tensor] = {}
         # Each stage has the batches already. The schedule only counts them by this tensor.
         counter = torch.zeros(len(batches), device=self.job.device)
-        self.schedule.step(*[counter] * (self.index == 0), target=counter, return_outputs=False)
+        inputs = [counter] if self.index == 0 else []
+        self.schedule.step(*inputs, target=counter, return_outputs=False)
         for name, group in self.tied_groups.items():
             if self.index in self.tied[name]:
                 gradient = self.model.net.get_parameter(name).grad

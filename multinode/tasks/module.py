@@ -47,12 +47,16 @@ class TaskModule(nn.Module):
         self.passes_to_check = math.inf if dist.is_initialized() and dist.get_world_size() > 1 else 4
         if activation_checkpointing and not self.blocks:
             raise InputError("--activation_checkpointing found no blocks: give the task a blocks() method")
-        for block in self.blocks[::activation_checkpointing] if activation_checkpointing else []:
-            block.forward = recomputed(block.forward)  # in place, since a wrapper would rename the parameters
+        if activation_checkpointing:
+            for block in self.blocks[::activation_checkpointing]:
+                block.forward = recomputed(
+                    block.forward
+                )  # in place, since a wrapper would rename the parameters
         # Equal blocks share one compiled graph, and FSDP's communication runs between them. Without
         # disable(), compiling the loss would trace through all of them again.
-        for block in self.blocks if compile and len(self.blocks) > 1 else []:
-            block.forward = compiled_in_training(block, block.forward)
+        if compile and len(self.blocks) > 1:
+            for block in self.blocks:
+                block.forward = compiled_in_training(block, block.forward)
         self.training_loss = torch.compile(task.loss) if compile else task.loss
 
     @property
@@ -108,7 +112,7 @@ class TaskModule(nn.Module):
         if len(used) < self.trained_tensors and not any("Checkpoint" in node.name() for node in nodes):
             unused = [name for name, w in self.net.named_parameters() if w.requires_grad and w not in used]
             # FSDP has put its shards back by now, so under it the names cannot be told.
-            known = f" ({', '.join(unused[:4])})" * (len(unused) == self.trained_tensors - len(used))
+            known = f" ({', '.join(unused[:4])})" if len(unused) == self.trained_tensors - len(used) else ""
             raise InputError(
                 f"{where(self.task.loss)}: the loss does not depend on {self.trained_tensors - len(used)} of "
                 f"the parameters{known}. Freeze them, or set unused_parameters = True in the task."

@@ -33,7 +33,7 @@ class Row(NamedTuple):
         value = self.columns.get(column)
         if not isinstance(value, str):
             found = f"It has {', '.join(map(str, self.columns))}; --text_field names another column."
-            raise self.error(f'expected text in "{column}". ' + found * (column not in self.columns))
+            raise self.error(f'expected text in "{column}". ' + ("" if column in self.columns else found))
         try:
             value.encode()
         except UnicodeEncodeError:
@@ -181,10 +181,11 @@ def text_pieces(text: Iterable[str]) -> Iterator[tuple[str, bool]]:
 def tabular(files: list[Path], column: str) -> set[Path]:
     """The files to read as rows. Among many text files, a stray package.json is text too."""
     found = {file for file in files if sources.kind(file) == "rows"}
-    for file in sorted(found) if len(found) <= len(files) / 4 else []:
-        try:
-            next(read(file), Row(file, 0, {})).text(column)
-        except InputError:
-            if sources.suffix(file) in (".json", ".csv", ".tsv"):
-                found.remove(file)
+    if len(found) <= len(files) / 4:
+        for file in sorted(found):
+            try:
+                next(read(file), Row(file, 0, {})).text(column)
+            except InputError:
+                if sources.suffix(file) in (".json", ".csv", ".tsv"):
+                    found.remove(file)
     return found

@@ -34,7 +34,7 @@ class Source(NamedTuple):
         """Empty if every file is trained on."""
         parts = {"training on": self.train, "validating on": self.val, "leaving out": self.left_out}
         listed = [
-            f"{verb} {files[0].name}" + f" and {len(files) - 1} more" * (len(files) > 1)
+            f"{verb} {files[0].name}" + (f" and {len(files) - 1} more" if len(files) > 1 else "")
             for verb, files in parts.items()
             if files
         ]

@@ -54,8 +54,9 @@ class TextTask(Task):
             training.append(first)
             if not self.val_data:
                 validation.append(self.read(source.val, source.name, False)[0] if source.val else last)
-        for source in sources.resolve(self.val_data) if self.val_data else []:
-            validation.append(self.read(source.val or source.train, source.name, False)[0])
+        if self.val_data:
+            for source in sources.resolve(self.val_data):
+                validation.append(self.read(source.val or source.train, source.name, False)[0])
         train: Any
         val: Any
         train, val = (sets[0] if len(sets) == 1 else ConcatDataset(sets) for sets in (training, validation))

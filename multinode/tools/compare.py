@@ -95,7 +95,7 @@ def layout(nodes: str | None) -> tuple[list[int], int]:
 
 
 def train(trial: Trial, each: int, words: list[str], folder: Path) -> None:
-    name = f"{trial.script}-{trial.strategy}" + f"-{trial.nodes}-nodes" * bool(each)
+    name = f"{trial.script}-{trial.strategy}" + (f"-{trial.nodes}-nodes" if each else "")
     print(f"Running {name}", flush=True)
     command = [sys.executable, str(project_file(SCRIPTS[trial.script])), *words]
     command += [f"--strategy={trial.strategy}", f"--run_name={name}"]

@@ -73,7 +73,7 @@ def installation(accelerator: str, imports: bool) -> list[str]:
 def cuda_problems(torch: str | None, nvcc: str | None, driver: str | None) -> list[str]:
     """Each argument is a CUDA version. Only the major ones have to agree."""
     if not torch:
-        return ["There is a GPU driver, but this torch is built without CUDA."] * bool(driver)
+        return ["There is a GPU driver, but this torch is built without CUDA."] if driver else []
     problems = []
     if driver and int(float(driver)) < int(float(torch)):
         problems.append(

@@ -13,13 +13,14 @@ from multinode.tools.stored import open_stored, rebuild, stored_task
 
 def main(run: Path, output: Path | None, merge: bool) -> None:
     folder, stored, checkpoint = open_stored(run)
-    outputs = [output or folder.path / "export" / (checkpoint.name + "_merged" * merge)]
+    outputs = [output or folder.path / "export" / (f"{checkpoint.name}_merged" if merge else checkpoint.name)]
     if stored.get("multinode.ema", stored.get("ema")) and load.under("ema", storage.contents(checkpoint)):
         first = outputs[0].absolute()
         outputs.append(first.with_name(re.sub(r"(\.safetensors)?$", r"_ema\1", first.name, count=1)))
-    for path in outputs if output else []:
-        if any(path.iterdir()) if path.is_dir() else path.exists():
-            raise InputError(f"{path} exists already. Choose another --output.")
+    if output:
+        for path in outputs:
+            if any(path.iterdir()) if path.is_dir() else path.exists():
+                raise InputError(f"{path} exists already. Choose another --output.")
     adapters = "base" in stored["run"]
     if merge and not adapters:
         raise InputError(f"--merge applies to a run that has trained adapters, and {run} has not")
@@ -36,7 +37,7 @@ def main(run: Path, output: Path | None, merge: bool) -> None:
             else task.export(weights, path)
         )
         follow_umask(path)
-        print(f"Exported {'the average weights of ' * average}{checkpoint} to {written}")
+        print(f"Exported {'the average weights of ' if average else ''}{checkpoint} to {written}")
 
 
 def follow_umask(path: Path) -> None:

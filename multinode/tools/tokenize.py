@@ -176,7 +176,7 @@ class Encoder:
             raise InputError(f"cannot load --tokenizer={name}: {problem}")
         if tokenizer.eos_token_id is None:
             raise InputError(f"--tokenizer={name} has no end-of-text token to put between documents")
-        self.begin = [tokenizer.bos_token_id] * (tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+        self.begin = [tokenizer.bos_token_id] if tokenizer.encode("a")[0] == tokenizer.bos_token_id else []
         self.end = [tokenizer.eos_token_id]
         self.backend, self.vocab_size = tokenizer.backend_tokenizer, len(tokenizer)
         self.backend.no_truncation()
@@ -218,7 +218,8 @@ class Encoder:
                     batch, size = [], 0
                 if stop == len(text):
                     break
-        yield from [batch] * bool(batch)
+        if batch:
+            yield batch
 
     def encode(self, batch: list[tuple[str, bool, bool]]) -> np.ndarray:
         ids: list[int] = []

@@ -29,6 +29,7 @@ class Strategy(Portable, DDPStrategy):
         # Set to None, gradients would accumulate in new memory beside DDP's buckets. But for a parameter
         # that may go unused, a gradient of zero and none at all differ.
         options = self._ddp_kwargs
-        if options.get("gradient_as_bucket_view") and not options.get("find_unused_parameters"):
-            for optimizer in self.optimizers if self.job.world_size > 1 else []:
+        in_buckets = options.get("gradient_as_bucket_view") and not options.get("find_unused_parameters")
+        if in_buckets and self.job.world_size > 1:
+            for optimizer in self.optimizers:
                 optimizer.zero_grad = functools.partial(optimizer.zero_grad, set_to_none=False)  # type: ignore[method-assign]

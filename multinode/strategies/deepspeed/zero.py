@@ -128,8 +128,9 @@ class ZeroWeights(Weights):
             self.zero.empty_partition_cache()  # small weights stay gathered, with their old values
         self.zero.refresh_fp32_params()  # its own copy of the old weights would come back after a step
         weight: Any
-        for weight in self.parameters.values() if self.stage == 3 else []:
-            weight.ds_secondary_tensor = None  # hpZ's copy of them, which the next pass would use
+        if self.stage == 3:
+            for weight in self.parameters.values():
+                weight.ds_secondary_tensor = None  # hpZ's copy of them, which the next pass would use
 
 
 class ZeroOptimizer(OptimizerState):

@@ -44,9 +44,10 @@ def prepare(block: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) ->
         raise InputError(
             f"--strategy=fsdp cannot shard the scalar parameter {scalars[0]}: give it shape (1,)"
         )
-    for module in block.modules() if policy.param_dtype else []:  # BatchNorm's weights must stay fp32
-        if isinstance(module, nn.modules.batchnorm._NormBase) and not isinstance(module, FSDPModule):
-            fully_shard(module, mesh=mesh)
+    if policy.param_dtype:  # BatchNorm's weights must stay fp32
+        for module in block.modules():
+            if isinstance(module, nn.modules.batchnorm._NormBase) and not isinstance(module, FSDPModule):
+                fully_shard(module, mesh=mesh)
     block.register_forward_hook(lambda module, inputs, output: tree_map_only(Tensor, no_view, output))
 
 

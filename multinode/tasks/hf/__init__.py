@@ -113,7 +113,7 @@ class HFTask(TextTask, TensorParallel):
         if counts.samples < 1 + hold_out:
             raise InputError(
                 f"--data: {name} is {'too short' if counts.samples or counts.chats else 'empty'}: training "
-                f"and validation each need a sample. {report * bool(counts.chats)}"
+                f"and validation each need a sample. {report if counts.chats else ''}"
             )
         pack = bool(counts.chats) if self.pack is None else self.pack
         split = counts.samples * 9 // 10 if hold_out else counts.samples
@@ -123,7 +123,7 @@ class HFTask(TextTask, TensorParallel):
             self.check_packing()
             report += f" {counts.samples:,} samples are packed into {len(first) + len(last):,} rows."
         if self.preparing and counts.chats:
-            print(f"{files[0].name}{' and others' * (len(files) > 1)}: {report}", flush=True)
+            print(f"{files[0].name}{' and others' if len(files) > 1 else ''}: {report}", flush=True)
         return first, last
 
     def tokenize(self, files: list[Path], tokenizer: Any, path: Path) -> None:
@@ -135,13 +135,15 @@ class HFTask(TextTask, TensorParallel):
         for file in files:
             if sources.kind(file) == "tokens" and not self.legacy_data:
                 raise InputError(f"{file} has tokens, which the gpt task takes. The hf task takes text.")
-            for text, whole in rows.text_pieces(rows.lines(file)) if file not in tables else []:
-                out.add_text(corpus.encode(tokenizer, text) + end * whole)
-            for row in rows.read(file) if file in tables else []:
-                if found := chat.conversation(row, self.text_field):
-                    out.add_chat(*chat.encode(tokenizer, row, *found))
-                elif text := row.text(column):
-                    out.add_text(corpus.encode(tokenizer, text) + end)
+            if file not in tables:
+                for text, whole in rows.text_pieces(rows.lines(file)):
+                    out.add_text(corpus.encode(tokenizer, text) + (end if whole else []))
+            else:
+                for row in rows.read(file):
+                    if found := chat.conversation(row, self.text_field):
+                        out.add_chat(*chat.encode(tokenizer, row, *found))
+                    elif text := row.text(column):
+                        out.add_text(corpus.encode(tokenizer, text) + end)
         out.close()
 
     def check_packing(self) -> None:
