@@ -45,7 +45,7 @@ def main(launch: recipe.Launch) -> None:
 
 
 def train(run: Run, job: Job, module: "Module", data: TaskData) -> None:
-    quiet()  # the plan has said what Lightning's banners would
+    quiet()  # hides Lightning's banners, which repeat the printed plan
     flags, autosave = run.flags, SaveRun(run)
     trainer = L.Trainer(
         **placement(job),
@@ -54,13 +54,13 @@ def train(run: Run, job: Job, module: "Module", data: TaskData) -> None:
         callbacks=[LogMetrics(run), autosave],  # add EarlyStopping, ModelCheckpoint and so on here
         logger=False,  # or any of Lightning's; LogMetrics writes metrics.jsonl and W&B in any case
         default_root_dir=run.path / "lightning",
-        max_epochs=1,  # the loader runs through all of ours
+        max_epochs=1,  # our loader yields the whole run as one epoch
         accumulate_grad_batches=run.accumulation,
         val_check_interval=(flags.eval_every or run.length) * run.accumulation,
         check_val_every_n_epoch=None,
         num_sanity_val_steps=-1 if run.validate_first else 0,  # a pretrained model's score before training
         use_distributed_sampler=False,  # each rank's loader has its own share already
-        inference_mode=False,  # sharded weights that were gathered under it cannot be trained on
+        inference_mode=False,  # weights that were all-gathered in inference mode cannot be trained
         enable_progress_bar=False,
         enable_model_summary=False,
     )

@@ -55,7 +55,7 @@ def main(launch: recipe.Launch) -> None:
 
 
 def train(run: Run, job: Job, net: nn.Module) -> None:
-    flags, checkpoints, scaler = run.flags, run.checkpoints, run.scaler  # the scaler idles unless it is fp16
+    flags, checkpoints, scaler = run.flags, run.checkpoints, run.scaler  # scales the loss under fp16
     model, optimizer, engine = distribute(run, job, net)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
 
@@ -124,7 +124,7 @@ def distribute(run: Run, job: Job, net: nn.Module) -> tuple[nn.Module, torch.opt
 
 
 def shard(run: Run, job: Job, whole: Any) -> nn.Module:
-    """FSDP, and the three ways to split a model. Each of those is one file in multinode/strategies/."""
+    """Apply FSDP. Tensor, pipeline and context parallel each have one file in multinode/strategies/."""
     layout, model, net = run.layout, whole, whole.net
     # Plain FSDP has the one axis "shard". Under --hybrid_shard, each node is a row of ("replicate", "shard").
     mesh = DeviceMesh(job.device.type, layout.mesh(), mesh_dim_names=tuple(layout.axes))

@@ -62,7 +62,7 @@ for step in job.steps(checkpoints.restore(state), args.steps):  # 5
     loss_d.backward()
     opt_d.step()
 
-    loss_g = softplus(-D.module(fake)).mean()  # past the wrapper: this pass does not train D
+    loss_g = softplus(-D.module(fake)).mean()  # bypasses DDP, since this pass does not train D
     opt_g.zero_grad()
     loss_g.backward()
     opt_g.step()

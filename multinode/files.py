@@ -92,7 +92,8 @@ def flush(path: Path) -> None:
 def refuse_newer(version: int, known: int, file: Path) -> None:
     if version > known:
         raise InputError(
-            f"{file} has format version {version}, and this multinode knows only up to {known}. Upgrade it."
+            f"{file} has format version {version}, and this multinode knows only up to {known}. "
+            "Upgrade multinode."
         )
 
 

@@ -1,6 +1,7 @@
 """The everyday controls: schedules, branches, the best checkpoint, EMA, metrics and sampling."""
 
 import os
+import sys
 
 import bare
 import pytest
@@ -153,6 +154,21 @@ def test_tensorboard_has_the_same_curve(train, short, run, script):
     train(script, 1, short, tensorboard=True).ok()
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(column(run, "loss"))
+
+
+def test_the_tools_serve_a_model_of_bytes_without_the_extras(train, shell, tiny, run):
+    train("vanilla", 1, tiny, max_steps=5).ok()
+    code = f"""if True:
+        import importlib, pkgutil, sys
+        extras = "transformers peft datasets pyarrow torchdata matplotlib PIL sklearn deepspeed fairscale"
+        sys.modules.update(dict.fromkeys(extras.split()))
+        from multinode import tools
+        for tool in pkgutil.iter_modules(tools.__path__):
+            importlib.import_module("multinode.tools." + tool.name)
+        sys.argv[1:] = ["generate", {str(run)!r}, "--prompt=the queue", "--tokens=3"]
+        tools.main()
+    """
+    assert shell(sys.executable, "-c", code).wait().ok().log.startswith("the queue")
 
 
 def test_generate_continues_what_the_model_has_learnt(train, tiny, run, tmp_path, capsys):

@@ -275,7 +275,7 @@ def test_tokenize_splits_over_an_array_and_goes_on_after_a_kill(shell, tool, tin
     )
     command = ["tokenize", "text", "out", f"--tokenizer={tiny_model}", "--shard_mb=0.01"]
     array = {f"SLURM_ARRAY_TASK_{name}": n for name, n in {"ID": 2, "MIN": 1, "MAX": 2, "COUNT": 2}.items()}
-    assert "left to other elements" in tool(*command, env=array).ok().log
+    assert "left to the other jobs" in tool(*command, env=array).ok().log
     with pytest.raises(InputError, match="Run the same `multinode tokenize` again"):
         read(tmp_path / "out")
     job = shell("multinode", *command)
@@ -300,3 +300,16 @@ def test_tokenize_splits_over_an_array_and_goes_on_after_a_kill(shell, tool, tin
     tool(*command).refused("from other data")
     shutil.rmtree(tmp_path / "out")
     tool(*command).refused("a.jsonl:1601: ")
+
+
+@quick
+def test_the_working_folders_name_is_no_part_of_a_pattern(tmp_path, monkeypatch):
+    for folder in ("plain", "proj [old]", "a,b"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.jsonl").write_text(lines(ROWS))
+    monkeypatch.chdir(tmp_path / "proj [old]")
+    stored, expected = GPTTask(data="*.jsonl").data, text(tmp_path / "plain/a.jsonl")
+    monkeypatch.chdir(tmp_path / "a,b")
+    assert text(stored) == text("a.jsonl") == expected
+    with pytest.raises(InputError, match="has a comma"):
+        text("*.jsonl")

@@ -4,10 +4,10 @@ import json
 
 import bare
 import pytest
-from harness import need_strategy, rows
+from harness import ROOT, need_strategy, rows
 
 from multinode import InputError
-from multinode.recipe import choose, settings
+from multinode.recipe import choose, deepspeed_json, settings
 
 HUGGING_FACE = {
     "fp16": {"enabled": "auto"},
@@ -78,3 +78,9 @@ def test_a_file_with_fp16_and_stage_0_is_taken(train, tiny, run, tmp_path):
     assert "deepspeed, fp16" in train("vanilla", 2, tiny, deepspeed_config="zero.json").ok().log
     assert rows(run)[0]["loss_scale"] == 2**10
     bare.follows(run, tiny, loss=2e-3, norm=2e-2)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("preset", sorted((ROOT / "configs/deepspeed").iterdir()), ids=lambda path: path.stem)
+def test_a_plan_knows_what_a_users_file_offloads(tmp_path, preset):
+    assert deepspeed_json.like_preset(adopt(tmp_path, preset.read_text())) == f"deepspeed_{preset.stem}"

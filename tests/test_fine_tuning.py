@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from multinode import InputError
 from multinode.checkpoint import load
 from multinode.tasks.hf import HFTask, packing, pretrained
+from multinode.tools import export, generate
 
 AGAIN = {"resume": True, "accelerator": "cpu"}
 SUMS = [
@@ -202,3 +203,18 @@ def test_a_real_model_learns_to_answer_through_sbatch(cluster, python, tool, run
         chat(*pairs[2])[:1], do_sample=False
     )
     assert answer[0]["generated_text"][-1]["content"] == pairs[2][1]
+
+
+def test_a_base_model_without_a_template_chats_and_exports_one_file(
+    train, tuning, run, tiny_model, tmp_path, capsys
+):
+    base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
+    assert not transformers.AutoTokenizer.from_pretrained(base).chat_template
+    save(tmp_path / "yes.jsonl", ({"messages": chat(question, "Yes")} for question, _ in SUMS))
+    train("vanilla", 1, tuning, model=base, data="yes.jsonl", max_steps=30, lr=1e-2).ok()
+    generate.main(run, SUMS[0][0], tokens=9, temperature=0, top_k=0, seed=0, chat=True, tokenizer=None)
+    assert capsys.readouterr().out.strip() == "Yes"
+    export.main(run, tmp_path / "tuned.safetensors", merge=False)
+    transformers.AutoModelForCausalLM.from_pretrained(base).load_state_dict(
+        load_file(tmp_path / "tuned.safetensors")
+    )

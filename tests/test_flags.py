@@ -177,6 +177,12 @@ def test_a_dev_run_leaves_nothing(train, tiny, tmp_path):
     assert not list((tmp_path / "runs").iterdir())
 
 
+def test_a_dev_run_of_a_split_model_validates_on_two_steps_samples(train, tiny):
+    flags = tiny | {"dev": True, "global_batch_size": None, "batch_size": 3}
+    assert "validating on 6 of" in train("vanilla", 2, flags, tensor_parallel=2).ok().log
+    train("vanilla", 1, flags, eval_only=True).refused("--dev", "--eval_only")
+
+
 def test_a_run_records_its_flags_and_metrics(train, tiny, run):
     train("vanilla", 1, tiny, max_steps=None, epochs=1, log_every=5).ok()
     stored = json.loads((run / "flags.json").read_text())

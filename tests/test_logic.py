@@ -1,10 +1,13 @@
 """Properties of the pure logic, and the GPU logic that needs no GPU."""
 
+import dataclasses
 import gc
 import math
 import pickle
 import threading
 import weakref
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,9 +17,10 @@ from hypothesis import strategies as st
 from multinode import InputError
 from multinode.checkpoint import save
 from multinode.checkpoint.state import Chunk, boxes, chunks_of
-from multinode.cluster import devices, diagnosis, launcher, network, slurm
-from multinode.data import sampler
+from multinode.cluster import devices, diagnosis, launcher, network, slurm, timeline
+from multinode.data import batches, sampler
 from multinode.metrics.meter import peak_flops
+from multinode.recipe.gpus import parse as parse_gpu
 from multinode.strategies import ddp
 from multinode.tools import allocation, doctor
 
@@ -194,3 +198,34 @@ def test_few_trained_weights_still_fill_several_buckets(trained, frozen, bucket)
     model = torch.nn.ParameterList(torch.empty(size * 2**18, device="meta") for size in (trained, frozen))
     model[1].requires_grad = False
     assert ddp.options(model)["bucket_cap_mb"] == bucket
+
+
+def test_a_slow_first_step_never_counts_as_the_length_of_a_step(monkeypatch, tmp_path):
+    """The job would otherwise requeue itself long before its time limit."""
+    job = SimpleNamespace(listeners=[], watchdog=SimpleNamespace(), services=ExitStack(), step=0, last=30)
+    line, now, lengths = timeline.Timeline(job, tmp_path), 0, []
+    line.over.set()
+    monkeypatch.setattr(timeline, "time", SimpleNamespace(time=lambda: now))
+    for job.step in range(1, 31):
+        line("training", job.step)
+        lengths.append(line.longest_step)
+        now += 700 if job.step == 1 else 2
+    assert lengths == [0, 0] + [2] * 28
+
+
+@pytest.mark.parametrize("text", ["80", "80GB", "a100-80", "A100 80 GiB", "RTX-4090-80GB", "80000MB"])
+def test_a_gpus_memory_as_people_write_it(text):
+    assert parse_gpu(text) == (80e9, True)
+
+
+@pytest.mark.parametrize("text", ["RTX-4090", "RTX 3090", "4090", "Radeon 780"])
+def test_a_gpus_model_number_is_not_its_memory(text):
+    with pytest.raises(InputError, match="expected its memory"):
+        parse_gpu(text)
+
+
+@pytest.mark.parametrize("options", [{}, {"slots": True}, {"frozen": True}, {"slots": True, "frozen": True}])
+def test_a_batch_may_be_any_kind_of_dataclass(options):
+    batch = dataclasses.make_dataclass("Pair", ["x", "name"], **options)(torch.ones(2), "a")
+    moved = batches.to_device(batch, torch.device("meta"))
+    assert moved.x.is_meta and moved.name == "a" and not batch.x.is_meta

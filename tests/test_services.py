@@ -144,3 +144,18 @@ def test_state_that_would_be_lost_is_refused(loop, code, message):
 def test_ranks_that_disagree_are_named(loop):
     code = "import os, multinode; multinode.join(accelerator='cpu', same={'lr': os.environ['RANK']})"
     loop(2, code, start="").refused("disagree on lr: rank 1 on")
+
+
+@pytest.mark.quick
+def test_two_optimizers_each_get_their_own_counters_back(loop):
+    code = """
+    first, second = torch.optim.SGD(model[0].parameters()), torch.optim.SGD(model[2].parameters())
+    state = {"model": model, "other": first, "optimizer": second}
+    if checkpoints.restore(state):
+        assert (first.state[model[0].bias], second.state[model[2].bias]) == ({"step": 7}, {"step": 9})
+    first.state[model[0].bias]["step"], second.state[model[2].bias]["step"] = 7, 9
+    checkpoints.save(1, state)
+    job.finish()
+    """
+    loop(1, code).ok()
+    assert "Resuming from step 1" in loop(1, code).ok().log

@@ -57,3 +57,10 @@ def test_a_stream_that_does_not_split_itself_keeps_the_curve(train, run):
 @pytest.mark.quick
 def test_a_stream_has_no_epochs_to_count(train):
     train("vanilla", 1, FLAGS, max_steps=None, epochs=2).refused("--max_steps")
+
+
+def test_the_ranks_of_one_model_copy_must_get_the_same_samples(train, run):
+    train("vanilla", 2, FLAGS, kind="unequal", tensor_parallel=2).refused("need the same samples")
+    train("vanilla", 1, FLAGS, run_name="whole", batch_size=3).ok()
+    train("vanilla", 2, FLAGS, tensor_parallel=2).ok()
+    assert losses(run) == pytest.approx(losses(run.with_name("whole")), abs=1e-5)

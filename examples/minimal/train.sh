@@ -3,7 +3,7 @@
 #SBATCH --partition=gpu_a100
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=4
-#SBATCH --ntasks-per-node=4  # one process a GPU
+#SBATCH --ntasks-per-node=4  # one process per GPU
 
 # Activate an environment that has torch, and from this folder: sbatch train.sh
 

@@ -46,7 +46,7 @@ def with_extra_state(model: Weights) -> dict[str, nn.Module]:
 
 
 def serialize(values: dict[str, Any]) -> bytes:
-    """Loading runs no code, so what it would refuse is refused now, while the run can still be mended."""
+    """Refuse now what torch.load(weights_only=True) would refuse when the run is resumed."""
     buffer = io.BytesIO()
     try:
         torch.save(values, buffer)
@@ -94,7 +94,7 @@ def restore(
         elif isinstance(target, Sharded) or (entry not in saved and getattr(target, "optional", False)):
             continue
         elif entry not in saved:
-            raise InputError(f"{folder} has no '{entry}'. Add that to the state only after restoring it.")
+            raise InputError(f"{folder} has no '{entry}'. Add a new entry to the state after restore().")
         elif hasattr(target, "load_state_dict"):
             target.load_state_dict(saved[entry])
         elif isinstance(target, dict):

@@ -43,8 +43,11 @@ def read_entries(entries: Mapping[str, Sharded], checkpoint: Path) -> None:
         value.before_loading(under(entry, saved))
         chunks += prefixed(entry, value.chunks())
         if isinstance(value, OptimizerState):
-            found = under(number_prefix(entry), saved)
-            numbers[value] = {key: torch.zeros_like(found[key], device="cpu") for key in found}
+            numbers[value] = {
+                key: torch.zeros_like(number, device="cpu")
+                for key, number in under(number_prefix(entry), saved).items()
+                if key.rpartition(".")[0] in value.parameters  # another optimizer's keys may share the prefix
+            }
             for item in numbers[value].items():
                 chunks += prefixed(number_prefix(entry), chunks_of(*item))
     storage.read([chunk for chunk in chunks if chunk.key in saved], checkpoint)

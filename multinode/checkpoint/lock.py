@@ -1,4 +1,4 @@
-"""One job to a run. The lock dies with its job, so there is never one to remove by hand."""
+"""Only one job may use a run folder at a time. The lock ends with its job, also if that is killed."""
 
 import contextlib
 import errno

@@ -31,7 +31,7 @@ from multinode.cluster.startup import Job
 from multinode.errors import JobError
 from multinode.files import FULL_DISK, flush
 
-# A reader of format 1 loses nothing by ignoring all but these. The last is Lightning's own bookkeeping.
+# A state with only these entries is saved as format 1. "trainer" is Lightning's own, and safe to ignore.
 FORMAT_1_ENTRIES = {"model", "optimizer", "trainer"}
 
 
@@ -44,11 +44,11 @@ class Saver:
         self.thread: threading.Thread | None = None
         self.held: object = None  # the layout of this rank's chunks, when they were last shared out
         self.ours: set[tuple[str, tuple[int, ...]]] = set()  # those of them that this rank writes
-        self.began = 0.0  # when the last save did
+        self.began = 0.0  # when the last save began
         self.on_saved: Callable[[float], None] = lambda seconds: None
 
     def reserve(self, state: State) -> None:
-        """Fresh memory is slow, and pinned memory slower, so the first save would pause longest."""
+        """Allocate the CPU buffers in the background, so that the first save does not wait for them."""
         if not self.began:
             chunks = [chunk for share in self.share(sharded_entries(state)) for chunk in share]
             self.then(lambda: [self.buffer(chunk).zero_() for chunk in chunks])

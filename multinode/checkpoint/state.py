@@ -156,7 +156,7 @@ class OptimizerState(Sharded):
         for key, tensor in saved.items():
             name, _, field = key.rpartition(".")
             fields.setdefault(name, {})[field] = tensor
-        # For a parameter that is one number, only the other parameters tell a moment from a count.
+        # For a scalar parameter, exp_avg and step have the same shape. Other parameters show which is which.
         elementwise = {field for name in fields for field, tensor in fields[name].items() if tensor.dim()}
         groups = {weight: group for group in self.optimizer.param_groups for weight in group["params"]}
         for name, holder in self.holders().items():
@@ -203,7 +203,9 @@ def name_parameters(entry: str, optimizer: Optimizer, models: dict[str, Weights]
     for parameters in [*(model.parameters for model in models.values()), together]:
         if wanted <= set(parameters.values()):
             return {name: weight for name, weight in parameters.items() if weight in wanted}
-    raise InputError(f"the optimizer '{entry}' has a parameter that is in no module of the state. Add that.")
+    raise InputError(
+        f"the optimizer '{entry}' has a parameter that is in no module of the state. Add its module."
+    )
 
 
 def plain_names(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:

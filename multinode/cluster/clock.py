@@ -22,7 +22,9 @@ class Clock:
         """Again and again, since the limit can be changed while the job runs."""
         while True:
             left = 300.0
-            with contextlib.suppress(JobError, KeyError):  # the warning of --signal remains
+            with contextlib.suppress(
+                JobError, KeyError
+            ):  # if scontrol fails, sbatch's --signal still warns us
                 left = slurm.seconds_left()
                 self.end = time.monotonic() + left
             time.sleep(min(300, max(10, left / 4)))
@@ -32,5 +34,6 @@ class Clock:
         now, save = time.monotonic(), self.timeline.facts["save_seconds"]
         # This step and the next may both run, and the last save may have to wait for the one before it.
         late = self.end - now < 2 * self.timeline.longest_step + 2 * (save or 0) + MARGIN
-        unmeasured = save is None and now - self.saved > max(60, self.end - now)  # half way, time one
+        # Halfway to the time limit, save once to measure how long a save takes.
+        unmeasured = save is None and now - self.saved > max(60, self.end - now)
         return late, unmeasured or now - self.saved >= self.interval

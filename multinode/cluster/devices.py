@@ -88,7 +88,7 @@ def keep_freed_memory(largest: int = 32 * 2**20) -> None:
 
 @contextlib.contextmanager
 def returning_freed_memory() -> Iterator[None]:
-    """For making a model. Each whole weight would else leave a hole between the shards that stay."""
+    """Return freed memory to the kernel while a model is built, since whole weights would fragment it."""
     keep_freed_memory(2**16)
     try:
         yield

@@ -105,7 +105,7 @@ def name(ranks: list[int], hosts: list[str]) -> str:
 def dead(rank: int, hosts: list[str], last: Status, advice: Advice) -> str:
     return (
         f"{name([rank], hosts)} died without a word, last heard at {last}. It crashed or was killed. "
-        f"The usual killer is the kernel, when the node runs out of memory: {(ADVICE | advice)['killed']}"
+        f"Usually the kernel has killed it because the node ran out of memory: {(ADVICE | advice)['killed']}"
     ) + branches(last, advice)
 
 
@@ -130,7 +130,7 @@ def stuck(
     """The message, and the ranks that the others wait for."""
     least = min(status.marks for status in statuses.values())
     behind = [rank for rank, status in statuses.items() if status.marks == least]
-    # A script's own marks may differ between ranks, so one that waits for nobody is to blame in any case.
+    # Ranks may call mark() unequally often, so a rank that is outside any collective is blamed first.
     busy = [rank for rank, status in statuses.items() if not status.waiting]
     culprits = [rank for rank in behind if rank in busy] or busy or behind
     status = statuses[culprits[0]]

@@ -1,4 +1,4 @@
-"""The one place that reads a launcher's variables. Lightning, DeepSpeed and Horovod are told, not asked."""
+"""The only reader of a launcher's variables. Lightning, DeepSpeed and Horovod get their ranks from us."""
 
 import zlib
 from collections import Counter
@@ -86,7 +86,8 @@ def from_srun(env: Mapping[str, str]) -> Place:
     rank, hosts = number(env, "SLURM_PROCID"), slurm.task_hosts(env)
     job, step = number(env, "SLURM_JOB_ID"), number(env, "SLURM_STEP_ID")
     # Rank 0 is usually on the allocation's first node, but `srun --nodelist` or --distribution can
-    # move it. So that address is only the first of the step's nodes to try. Any other is the user's word.
+    # move it. So that address is only the first of the step's nodes to try.
+    # Any other MASTER_ADDR was set by the user, and is used as it is.
     masters, master = list(dict.fromkeys(hosts)), env.get("MASTER_ADDR")
     if master and master != slurm.hostnames(env["SLURM_JOB_NODELIST"])[0]:
         masters = [master]
@@ -177,7 +178,7 @@ def check_layout(
     if nodes not in (None, len(counts)):
         raise InputError(
             f"--nodes={nodes}, but the launcher gave {len(counts)} ({', '.join(counts)}). "
-            f"Nodes are asked of Slurm: sbatch --nodes={nodes} vanilla.sh ..."
+            f"Request the nodes from Slurm: sbatch --nodes={nodes} vanilla.sh ..."
         )
     if place.launcher in ("srun", "torchrun", "mpirun") and devices not in (None, *counts.values()):
         raise InputError(

@@ -244,7 +244,7 @@ def connect_to_rank_0(place: Place, info: Message, timeout: float) -> Link:
                     return link
             link.socket.close()
             problems.append(ConnectionRefusedError(0, "another job or program has the port"))
-        # Refused only means that rank 0 is not there yet. Other errors will not pass.
+        # A refusal or a timeout may only mean that rank 0 is late. Other errors are permanent.
         late = isinstance(problems[0], ConnectionRefusedError | TimeoutError)
         waited = time.monotonic() - started
         if waited > (timeout if late else min(timeout, BRIEF)):

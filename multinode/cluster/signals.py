@@ -30,14 +30,10 @@ def note(number: int, frame: FrameType | None) -> None:
     received.setdefault(number, now)
 
 
-def ignore() -> None:
-    for number in STOPS:
-        signal.signal(number, signal.SIG_IGN)
-
-
 def ignore_signals(worker: int = 0) -> None:
     """A worker_init_fn. Slurm signals every process, and a rank whose loader worker dies cannot save."""
-    ignore()
+    for number in STOPS:
+        signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
 
     def obey_the_rank() -> None:  # at its exit, Python ends the workers by TERM and waits for them

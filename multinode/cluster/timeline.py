@@ -1,6 +1,7 @@
 """Where a launch's time goes. Rank 0 keeps it in the run folder, for `multinode status`."""
 
 import contextlib
+import itertools
 import json
 import os
 import threading
@@ -36,7 +37,7 @@ class Timeline:
     def __init__(self, job: "Job", run: Path) -> None:
         self.job, self.run, self.since = job, run, psutil.Process().create_time()
         self.kind = "start-up"
-        self.steps = deque[float](maxlen=10)  # the training time at the last steps' starts
+        self.steps = deque[float](maxlen=10)  # the training time so far, at the start of each recent step
         self.seconds = dict.fromkeys(["training", "start-up", "saving", "validation"], 0.0)
         before, agent = (launches(run) or [{}])[-1], restarts.torchrun_agent()
         same_agent = bool(agent) and before.get("agent") == agent  # which may not have counted the restart
@@ -60,7 +61,7 @@ class Timeline:
         threading.Thread(target=self.keep, name="timeline", daemon=True).start()
 
     def log_restart(self, before: dict[str, Any]) -> None:
-        """Those by Slurm or torchrun. Our own supervisor logs its own."""
+        """Log a restart by Slurm or torchrun. recovery.py logs the restarts that it decides."""
         by_torchrun = self.facts["agent"] and self.facts["restart"]
         by_slurm = slurm.restarted() and not self.facts["restart"] and before.get("job") == slurm.job_id()
         known = not before or any(entry["time"] >= before["until"] for entry in restarts.logged(self.run))
@@ -74,21 +75,21 @@ class Timeline:
         now = time.time()
         self.seconds[self.kind] += now - self.since
         if phase == "training" and self.job.step > self.facts["step"]:
-            self.steps.append(self.seconds["training"])
             if self.facts["from_step"] is None:
                 self.facts["from_step"] = step - 1
+            else:
+                self.steps.append(self.seconds["training"])
             self.facts["step"] = step
         self.since = now
         if phase in KINDS:
             self.kind = KINDS[phase]
         elif self.kind != "validation" or phase == "training":  # a validation loads data too
-            self.kind = "training" if self.steps else "start-up"
+            self.kind = "start-up" if self.facts["from_step"] is None else "training"
 
     @property
     def longest_step(self) -> float:
         """Of the recent ones, without the first, which may compile."""
-        starts = list(self.steps)[len(self.steps) < 10 :]
-        return max((end - start for start, end in zip(starts, starts[1:], strict=False)), default=0)
+        return max((end - start for start, end in itertools.pairwise(self.steps)), default=0)
 
     def keep(self) -> None:
         while not self.over.is_set():

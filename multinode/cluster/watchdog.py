@@ -155,7 +155,7 @@ class Watchdog:
         self.record(self.rank, status)
         for link in self.links.values():
             link.send(beat=vars(status if self.rank else replace(status, stack="")))
-        # A rank that froze just after the others last heard of it is named with them, not in their place.
+        # Once one rank times out, also name those that have been silent for most of the timeout.
         if any(self.now - heard > self.timeout for heard in self.heard.values()):
             quiet = [rank for rank, heard in self.heard.items() if self.now - heard > self.timeout * 0.6]
             self.end(

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 class Batch(NamedTuple):
     data: Any  # what collate() made, on the device
-    # In training, its tokens over the mean of the step's batches, so 1 if all are alike.
+    # In training, its token count divided by the mean count of the step's batches, so 1 if all are alike.
     # In validation, its tokens, so 0 for padding.
     weight: float
     last: bool = True  # of its step
@@ -238,5 +238,7 @@ def to_device(data: Any, device: torch.device) -> Any:
         return getattr(data, "_make", type(data))([to_device(item, device) for item in data])
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         data = copy.copy(data)
-        vars(data).update(to_device(vars(data), device))
+        for name in {field.name for field in dataclasses.fields(data)} | set(getattr(data, "__dict__", ())):
+            if hasattr(data, name):  # the class may be frozen, which the plain setattr() obeys
+                object.__setattr__(data, name, to_device(getattr(data, name), device))
     return data

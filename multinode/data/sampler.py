@@ -31,7 +31,8 @@ class StepSampler:
         if min(size, batch_size, global_batch_size) < 1 or global_batch_size % (batch_size * self.ranks):
             raise InputError(
                 f"cannot make batches of {batch_size} on {self.ranks} ranks, with a global batch size of "
-                f"{global_batch_size}, from {size} samples. The global size must be a multiple of the two."
+                f"{global_batch_size}, from {size} samples. The global batch size must be a multiple of "
+                "the batch size times the number of ranks."
             )
         self.accumulation = global_batch_size // (batch_size * self.ranks)
 

@@ -34,7 +34,12 @@ class Stream(Batches):
         first = self.peek(workers=2)
         splits_by_worker = len(first) > 1 and fingerprint(first[0::2]) != fingerprint(first[1::2])
         # Left alone, a stream that does not split itself would give every rank the same samples.
-        everyones = job.gather(fingerprint(first))
+        data_ranks, everyones = zip(*job.gather((rank, fingerprint(first))), strict=True)
+        if len(set(zip(data_ranks, everyones, strict=True))) > ranks:
+            raise InputError(
+                "the ranks that hold one copy of a split model need the same samples, and this stream gives "
+                "them different ones. Let it yield the same samples on every rank, and it is split for you."
+            )
         self.shared = ranks > 1 and len(set(everyones)) == 1
         if self.shared and isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
             split = need("datasets.distributed", "this stream").split_dataset_by_node
@@ -89,7 +94,7 @@ class Stream(Batches):
 
     def after(self, done: int, last: int | None = None) -> Iterator[StepBatches]:
         job, sampler = self.job, self.sampler
-        # Of a stream that does not split itself, every rank reads all and keeps its turn.
+        # If the stream does not split itself, every rank reads all of it and keeps every n-th batch.
         first, stride = (sampler.rank, sampler.ranks) if self.shared else (0, 1)
 
         def read_step(place: dict[str, Any]) -> tuple[list[Batch], dict[str, Any], PendingSum]:

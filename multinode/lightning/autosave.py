@@ -220,7 +220,7 @@ class Autosave(L.Callback):
                 self.checkpoints.saver.then(functools.partial(write, extras.serialize(changed)))
 
     def leave(self, trainer: L.Trainer) -> None:
-        # Not by should_stop, which validates first, yields to min_epochs and lets a following test() run.
+        # This exits, since should_stop would validate first, obey min_epochs and let a later test() run.
         for logger in trainer.loggers:
             logger.finalize("success")
         self.job.finish()

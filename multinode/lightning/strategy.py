@@ -85,7 +85,8 @@ class Portable(ParallelStrategy):
         self.optimizers = [wrapped]
         for config in self.lr_scheduler_configs:
             config.scheduler.optimizer = wrapped
-        warnings.filterwarnings("ignore", message=r".*`optimizer\.step\(\)`")  # it has missed the wrapper's
+        # The scheduler does not see the wrapper's step(), and would warn that it was never called.
+        warnings.filterwarnings("ignore", message=r".*`optimizer\.step\(\)`")
 
     def _configure_launcher(self) -> None:
         """Every rank is running already."""

@@ -20,7 +20,7 @@ PATIENCE = 30  # seconds, to connect and again to finish
 
 
 class Wandb:
-    """`names` goes to wandb.init(). `last_of_step` says of a line that no other of its step follows."""
+    """`names` goes to wandb.init(). `last_of_step(row)` is true for the last row of a step."""
 
     def __init__(
         self, mode: str, folder: Path, last_of_step: Callable[[Mapping[str, Any]], bool], **names: Any

@@ -47,6 +47,16 @@ def for_engine(flags: Flags) -> dict[str, Any]:
     return config | {"gradient_clipping": flags.grad_clip}
 
 
+def like_preset(flags: Flags) -> str:
+    """The --strategy that holds as much on a GPU as this configuration does, or more."""
+    zero = for_engine(flags)[ZERO]
+    optimizer, weights = (lookup(zero, f"offload_{part}.device") == "cpu" for part in ("optimizer", "param"))
+    offloads = (optimizer or zero.get("cpu_offload")) and (
+        zero["stage"] == 2 or (zero["stage"] == 3 and weights)
+    )
+    return f"deepspeed_stage_{zero['stage']}{'_offload' if offloads else ''}"
+
+
 def loss_scaling(flags: Flags) -> dict[str, Any]:
     """The Scaler's options that the file has."""
     config = read(flags) if flags.deepspeed_config else {}
@@ -101,7 +111,7 @@ def adopt(settings: Settings, world_size: int) -> None:
     flags, config, path = settings.flags, read(settings.flags), path_of(settings.flags)
     refuse_unsupported(config, flags)
     if lookup(config, "scheduler"):
-        settings.notes.append(f"Of the scheduler in {path}, only the peak and the lengths are used.")
+        settings.notes.append(f"The scheduler in {path} sets only the peak lr and the numbers of steps.")
     if config[ZERO]["stage"] == 0:
         settings.notes.append(
             f"The stage 0 of {path} runs as stage 1, which computes the same in less memory."
@@ -109,7 +119,7 @@ def adopt(settings: Settings, world_size: int) -> None:
     if lookup(config, "fp16.enabled") or lookup(config, "amp.enabled"):
         loss_scaling(flags)
         settings.notes.append(
-            f"Of fp16 in {path}, only the first scale and the window are used. The scale is dynamic."
+            f"The loss scale is dynamic. {path} sets only its initial value and its window."
         )
     if settings.stored and "deepspeed_config" not in settings.given:
         return  # the run has taken them already, and its flags may have been changed since

@@ -59,7 +59,7 @@ class DivergenceCheck:
         which = "A stream's samples have no numbers."
         if named := suspects or every:
             shown = ", ".join(map(str, named[:MOST_SHOWN])) + (", ..." if len(named) > MOST_SHOWN else "")
-            which = f"{'There it' if suspects else 'It'} had the samples {shown}."
+            which = f"{'Those ranks' if suspects else 'The step'} had the samples {shown}."
         job.say(f"Skipped a step: {problem}. {which}")
         if job.rank == 0:
             entry = {"step": step, "ranks": broken, "suspects": suspects, "samples": every}

@@ -46,7 +46,9 @@ class Flags:
     )
     min_lr_ratio: float = flag(0.1, "where the decay ends, as a share of --lr", at_least=0, at_most=1)
     decay_steps: int | None = flag(
-        None, "wsd's linear decay; by default a fifth of all steps, or all of a branch", at_least=0
+        None,
+        "steps of wsd's linear decay; by default a fifth of the run, or all steps that a branch adds",
+        at_least=0,
     )
     weight_decay: float = flag(0.1, "applies to matrices and embeddings, not biases or norms", at_least=0)
     beta1: float = flag(0.9, "AdamW's decay of the mean gradient", at_least=0, below=1)
@@ -61,7 +63,9 @@ class Flags:
     )
 
     # Where and how
-    strategy: StrategyName = flag("auto", "how to spread the work; auto takes the least traffic that fits")
+    strategy: StrategyName = flag(
+        "auto", "how to spread the work; auto picks the one with the least traffic that fits in memory"
+    )
     hybrid_shard: bool = flag(False, "shard inside each node and replicate across nodes (FSDP, ZeRO-3)")
     reshard_every: Literal["block", "step"] = flag(
         "block", "under step, FSDP keeps whole weights and gradients between a step's batches, and sends less"
@@ -87,7 +91,7 @@ class Flags:
     activation_checkpointing: int = flag(
         False, "recompute each block's activations, to save memory; =n takes every n-th block", switch=True
     )
-    workers: int | None = flag(None, "loader processes per rank; by default by its CPUs", at_least=0)
+    workers: int | None = flag(None, "loader workers per rank; the default depends on its CPUs", at_least=0)
     timeout: float = flag(300.0, "seconds without progress before the job ends with a diagnosis", above=0)
     max_restarts: int = flag(
         3, "times that a job starts its ranks again with no new checkpoint in between", at_least=0

@@ -15,7 +15,8 @@ def parse(text: str) -> tuple[float, bool]:
     words = re.split(r"[-_:, ]+", re.sub(r"(?<=\d) +(?=[GM]I?B)", "", text.upper().strip()))
     name = next((word for word in words if word in MEMORY), None)
     size = re.fullmatch(r"(\d+\.?\d*)(?:([GM])I?B?)?", words[-1])
-    if size and float(size[1]):
+    # Without a unit, the number may be the name of a model, as in RTX-4090.
+    if size and float(size[1]) and (size[2] or ((name or len(words) == 1) and float(size[1]) < 1000)):
         return float(size[1]) * (1e6 if size[2] == "M" else 1e9), name not in WITHOUT_BF16
     if name and name == words[-1]:
         return MEMORY[name] * 1e9, name not in WITHOUT_BF16

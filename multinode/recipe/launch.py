@@ -103,7 +103,7 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], None] | Non
         stamp += f"-{first['pid']}"
     if flags.dev:
         flags.run_name, flags.wandb, flags.resume = f"dev-{stamp}", "disabled", False
-        flags.log_every, flags.eval_samples, settings.stored = 1, 2 * (flags.global_batch_size or 0), {}
+        flags.log_every, settings.stored = 1, {}
     flags.run_name = flags.run_name or stamp
     return Launch(settings, watchdog, planned or watchdog.hosts)
 

@@ -113,7 +113,7 @@ def pipeline_blocks(task: Task, net: nn.Module) -> int:
             "--pipeline_parallel would ignore this task's loss(). Give it a pipeline_loss() too."
         )
     if has_adapters(net):
-        raise InputError("--pipeline_parallel cannot check LoRA's base. Use --strategy=fsdp without it.")
+        raise InputError("--pipeline_parallel does not support LoRA. Use --strategy=fsdp without it.")
     if buffers := list(Weights(net).buffers):
         raise InputError(
             f"--pipeline_parallel cannot save a buffer such as {buffers[0]}. Use --strategy=fsdp without it."

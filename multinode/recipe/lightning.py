@@ -83,7 +83,8 @@ class LogMetrics(L.Callback):
             return
         row = {name: v for name, v in trainer.callback_metrics.items() if v is not self.before.get(name)}
         self.validation_names |= row.keys()
-        if trainer.global_step > self.run.done or self.run.validate_first:  # or the last job has written it
+        # Skip a validation that the previous job has logged already.
+        if trainer.global_step > self.run.done or self.run.validate_first:
             self.metrics.write(trainer.global_step, row)  # type: ignore[arg-type]
         self.pause.__exit__(None, None, None)
 

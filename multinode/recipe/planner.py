@@ -119,10 +119,8 @@ class Planner:
                 )
             except Exception as error:  # such as a branch on a tensor's values, which fake ones lack
                 raise Untraceable(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
-        name: str = flags.strategy
-        if name.startswith("deepspeed") and "stage" not in name:
-            name = f"deepspeed_stage_{deepspeed_json.for_engine(flags)[deepspeed_json.ZERO]['stage']}"
-        name, traces = name if name in self.sizes else "deepspeed_stage_1", self.traces[key]
+        name = deepspeed_json.like_preset(flags) if flags.strategy.startswith("deepspeed") else flags.strategy
+        traces = self.traces[key]
         peaks = [
             estimate.peak_memory(trace, flags, layout, name, stage, scale)
             for stage, trace in enumerate(traces)
@@ -135,9 +133,8 @@ class Planner:
         lines = [table([("strategy", "training state per device, without activations"), *rows])]
         alone = self.job.world_size == 1
         if not self.batch or (layouts.of(self.flags, self.hosts).splits_model and not alone):
-            return "\n".join(
-                [*lines, "For the peak memory, make the dry run with plain python and today's scripts."]
-            )
+            advice = "For the peak memory, start the dry run with plain python and a script newer than 0.1.0."
+            return "\n".join([*lines, advice])
         self.job.mark("estimating memory", slow=True)
         with tracing.fake_ranks(self.job, len(self.hosts)) if alone else contextlib.nullcontext():
             try:

@@ -97,6 +97,8 @@ class Run:
         self.layout = layouts.of(flags, hosts)
         choose.refuse_accumulation(settings, self.layout.data)
         self.global_batch_size = flags.global_batch_size or flags.batch_size * self.layout.data
+        if flags.dev:
+            flags.eval_samples = 2 * self.global_batch_size
         self.accumulation = self.global_batch_size // (flags.batch_size * self.layout.data)
         self.train_batches, self.val_batches = self.batches(train_set), self.batches(val_set)
         planner = Planner(

@@ -57,7 +57,7 @@ def describe_jump(settings: Settings, done: int) -> list[str]:
     times = f", {after / before:.2g} times as high" if before else ""
     return [
         f"Warning: the learning rate jumps from {before:.2e} to {after:.2e}{times}. "
-        "A run can be extended without a jump from before its decay: see --schedule=wsd and --branch_from."
+        "To avoid the jump, use --schedule=wsd, and --branch_from a checkpoint before the decay."
     ]
 
 

@@ -163,6 +163,8 @@ def find_origin(flags: Flags) -> tuple[dict[str, Any], bool, dict[str, Any]]:
     """The stored flags to start from, whether a checkpoint comes with them, and the flags that this sets."""
     if flags.branch_from and (flags.init_from or flags.eval_only or flags.dev):
         raise InputError("--branch_from cannot go with --init_from, --eval_only or --dev")
+    if flags.eval_only and flags.dev:
+        raise InputError("--dev trains five steps and --eval_only none: give one")
     if flags.eval_only:
         folder = RunFolder(flags.out_dir / str(flags.run_name))
         if flags.run_name and folder.exists():

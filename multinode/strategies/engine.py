@@ -31,6 +31,7 @@ def need_elementwise(optimizer: Optimizer, strategy: str) -> Optimizer:
     if name not in ("Adam", "AdamW", "SGD", "RMSprop", "Adamax", "Adadelta", "NAdam", "RAdam", "Lion"):
         raise InputError(
             f"--strategy={strategy} shows the optimizer slices of weights, and {name} is not known to give "
-            "the same result on those. Use ddp, fairscale or horovod, or an optimizer such as AdamW or SGD."
+            "the same result on those. Tensor, pipeline and context parallel do that too. Use an optimizer "
+            "such as AdamW or SGD, or train the whole model under ddp, fairscale or horovod."
         )
     return optimizer

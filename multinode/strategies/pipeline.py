@@ -5,6 +5,7 @@ at most as many batches as there are stages. It idles for (stages - 1) / (batche
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,7 +27,7 @@ def divide(modules: list[nn.Module], blocks: list[nn.Module], stages: int) -> li
     """Equally many blocks each. The first stages take those left over, since the last has the loss."""
     places = [place for place, module in enumerate(modules) if module in blocks]
     starts = [0, *(share[0] for share in np.array_split(places, stages)[1:]), len(modules)]
-    return [modules[start:end] for start, end in zip(starts, starts[1:], strict=False)]
+    return [modules[start:end] for start, end in itertools.pairwise(starts)]
 
 
 class Stage(nn.Module):

@@ -99,7 +99,7 @@ def split_folders(folder: Path) -> dict[str, Path]:
     names = {
         path: [s for s, words in SPLITS.items() if re.fullmatch(words, path.name.lower())] for path in inside
     }
-    # A train may also be a class, beside cars and boats.
+    # "train" may be a class, so folders count as splits only if all have the names of splits.
     return {found[0]: path for path, found in names.items()} if all(names.values()) else {}
 
 

@@ -101,7 +101,7 @@ class TaskModule(nn.Module):
         return values
 
     def refuse_unused(self, loss: Tensor) -> None:
-        """Left to the libraries, these would end in a hang, or be decayed by some and not by others."""
+        """Some strategies hang on a parameter with no gradient, and others still apply weight decay to it."""
         nodes, waiting = set(), [loss.grad_fn]
         while waiting:
             if (node := waiting.pop()) and node not in nodes:

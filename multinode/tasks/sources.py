@@ -59,8 +59,12 @@ def parse(data: Path | str) -> list[tuple[str, float | None]]:
         if not whole and (match := re.fullmatch(r"(.+):\s*(\d+\.?\d*|\.\d+)", name)):
             name, weight = match[1], float(match[2])
         path = os.path.abspath(os.path.expanduser(name))
-        if name and (os.path.lexists(path) or os.path.exists(f"{path}.idx") or matches(path)):
+        # Brackets in the working folder's name are no part of the user's pattern.
+        pattern = os.path.normpath(os.path.join(glob.escape(os.getcwd()), os.path.expanduser(name)))
+        if name and (os.path.lexists(path) or os.path.exists(f"{path}.idx")):
             name = path
+        elif name and matches(pattern):
+            name = pattern
         elif not hub.could_be_name(name) or suffix(Path(name)) in (*KINDS, ".txt"):
             raise InputError(f"--data: {path if name else repr(name)} does not exist")
         found.append((name, weight))
@@ -75,8 +79,16 @@ def absolute(data: Path | str | None) -> Path | str | None:
     """The same in a form that holds in any working folder, so that a run resumes from anywhere."""
     if not data:
         return None
-    text = ",".join(name if weight is None else f"{name}:{weight:f}" for name, weight in parse(data))
-    return Path(text) if os.path.isabs(text) and os.path.lexists(text) else text
+    found = parse(data)
+    text = ",".join(name if weight is None else f"{name}:{weight:f}" for name, weight in found)
+    if os.path.isabs(text) and os.path.lexists(text):
+        return Path(text)
+    if ambiguous := [name for name, _ in found if "," in name]:
+        raise InputError(
+            f"--data: the path {ambiguous[0]} has a comma, which would separate two sources. Rename that "
+            "folder, or give a single file or folder."
+        )
+    return text
 
 
 def matches(pattern: str) -> list[Path]:
@@ -116,7 +128,8 @@ def locate(name: str) -> Source:
         card = [file for file in found if file.name == "README.md" and hub.front_matter(file) and plain]
         return Source(name, None, [file for file in found if file not in card], [], card)
     if set(named.values()) <= {"val", "test"} or "train" not in named.values():
-        some = None in named.values()  # without a training split, the files that are in no split are that
+        # With no training split, train on the files outside any split, or on all if there are none.
+        some = None in named.values()
         named = {file: (split or "train") if some else "train" for file, split in named.items()}
     return divide(named, [file for file in found if file not in named and file.suffix != ".idx"], name)
 

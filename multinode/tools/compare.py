@@ -19,9 +19,10 @@ from multinode.files import project_file
 from multinode.recipe import parsing, settings
 from multinode.recipe.flags import Flags
 from multinode.recipe.folder import RunFolder
+from multinode.strategies import FAMILIES
 
 SCRIPTS = {"vanilla": "vanilla.py", "lightning": "lightning_train.py"}
-FIVE = "ddp,fsdp,deepspeed,fairscale,horovod"
+FIVE = ",".join(FAMILIES)
 
 
 @dataclass

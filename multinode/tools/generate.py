@@ -8,7 +8,7 @@ import torch
 from multinode.checkpoint import load
 from multinode.errors import InputError, need
 from multinode.tasks.gpt import GPTTask
-from multinode.tasks.hf import HFTask
+from multinode.tasks.text import TextTask
 from multinode.tools.stored import open_stored, rebuild, stored_task
 
 
@@ -25,13 +25,12 @@ def main(
     if tokens < 1 or top_k < 0 or not 0 <= temperature < float("inf"):
         raise InputError("--tokens must be 1 or more, and --temperature and --top_k 0 or more")
     folder, stored, checkpoint = open_stored(run)
-    task: Any = stored_task(folder, stored, lambda kind: issubclass(kind, GPTTask | HFTask))
-    if not isinstance(task, GPTTask | HFTask):
+    task: Any = stored_task(folder, stored, lambda kind: issubclass(kind, TextTask))
+    if not isinstance(task, TextTask):
         raise InputError(f"generate needs a run of the gpt or the hf task, and {run} has {stored['task']}")
-    source = tokenizer or (stored["model"] if isinstance(task, HFTask) else task.tokenizer)
-    if not source and stored["vocab_size"] != 256:
+    codec = load_tokenizer(task, tokenizer)
+    if not codec and stored["vocab_size"] != 256:
         raise InputError("this run's token files do not name their tokenizer: pass --tokenizer")
-    codec: Any = source and need("transformers", "generate").AutoTokenizer.from_pretrained(source)
     if chat and not (codec and codec.chat_template):
         raise InputError("--chat needs a tokenizer with a chat template")
     if chat:
@@ -59,3 +58,12 @@ def main(
             break
     shown = ids[start:] if chat else ids
     print(codec.decode(shown, skip_special_tokens=True) if codec else bytes(shown).decode(errors="replace"))
+
+
+def load_tokenizer(task: Any, name: str | None) -> Any:
+    """None for a model of bytes, which needs no transformers."""
+    if not name and not isinstance(task, GPTTask):
+        task.fetch()
+        return task.tokenizer()  # with the chat template that the run was trained on
+    name = name or task.tokenizer
+    return need("transformers", "generate").AutoTokenizer.from_pretrained(name) if name else None

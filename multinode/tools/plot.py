@@ -4,18 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from multinode.errors import InputError
+from multinode.errors import InputError, need
 from multinode.recipe.folder import find_run
 
 MOST_POINTS = 10_000  # of one curve; the picture is 1,100 pixels wide
 
 
 def main(runs: list[Path], output: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ModuleNotFoundError:
-        raise InputError("plotting needs matplotlib: pip install matplotlib") from None
-
+    figures = need("matplotlib.figure", "plotting")
     histories = {folder.path: thinned(folder.metrics.rows()) for folder in map(find_run, runs)}
     if not any(histories.values()):
         raise InputError(f"{runs[0]} has logged no step yet")
@@ -24,7 +20,7 @@ def main(runs: list[Path], output: Path) -> None:
     panels |= {"tokens_per_s": "tokens per second"} if tokens else {"samples_per_s": "samples per second"}
     unique = len({path.name for path in histories}) == len(histories)
 
-    figure = Figure(figsize=(11, 6.5), layout="constrained")
+    figure = figures.Figure(figsize=(11, 6.5), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(2, 2, sharex=True).flat, panels.items(), strict=True):
         for number, (path, rows) in enumerate(histories.items()):
             points = {row["step"]: row[key] for row in rows if key in row}

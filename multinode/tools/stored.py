@@ -30,7 +30,7 @@ def stored_task(folder: RunFolder, stored: dict[str, Any], wanted: Callable[[typ
     if own and not file.exists():
         raise FileNotFoundError(f"the task {file} is gone")
     if own and (not file.is_absolute() or file.resolve().is_relative_to(folder.path.resolve())):
-        raise FileNotFoundError(f"the task {file} came with the run and is not run")
+        raise FileNotFoundError(f"the task {file} came with the run, and is not imported for safety")
     if not wanted(kind := loading.load(stored["task"])):
         return Task()
     values = settings.stored_values(stored, parsing.options(kind))

@@ -39,7 +39,7 @@ def main(data: str, out: Path, tokenizer: str, text_field: str, shard_mb: float)
     found = sources.resolve(data)
     if not shard_mb > 0 or any(source.weight for source in found):
         raise InputError(
-            "--shard_mb must be above 0, and weights belong to training: tokenize each source apart"
+            "--shard_mb must be above 0, and sources take no weights here. Tokenize each by itself."
         )
     if any(out.resolve().is_relative_to(source.name) for source in found):
         raise InputError(f"{out} is inside the data, which would then change. Choose a folder beside it.")
@@ -80,7 +80,7 @@ def main(data: str, out: Path, tokenizer: str, text_field: str, shard_mb: float)
             print(f"{name}: {encoder.write(texts, out / name, about):,} tokens", flush=True)
     missing = sum(not (out / name).exists() for name in plan)
     print(
-        f"{missing} of {len(plan)} shards are left to other elements."
+        f"{missing} of {len(plan)} shards are left to the other jobs of the array."
         if missing
         else f"Train with --data={out}"
     )

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from multinode import Task
+from multinode import Task, TensorParallel
 
 SHARDS = [range(31), range(31, 40), range(40, 48)]
 
@@ -26,7 +26,7 @@ class Unequal(IterableDataset):
         return (number for shard in SHARDS[dist.get_rank() :: dist.get_world_size()] for number in shard)
 
 
-class Streaming(Task):
+class Streaming(Task, TensorParallel):
     kind: str = "plain"
 
     def prepare(self):
@@ -54,7 +54,10 @@ class Streaming(Task):
         return torch.tensor([one["number"] if isinstance(one, dict) else one for one in samples])
 
     def build_model(self):
-        return torch.nn.Linear(1, 2)
+        return torch.nn.Sequential(torch.nn.Linear(1, 2))
+
+    def tensor_plan(self, model):
+        return {"0": "colwise_gather_output"}
 
     def loss(self, model, batch):
         loss = (model(batch[:, None] / 48) - (batch[:, None] / 8).sin()).square().mean()

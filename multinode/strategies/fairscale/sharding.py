@@ -14,7 +14,7 @@ from multinode.optim.scaler import Scaler
 def wrap(module: nn.Module, plain: Optimizer, world_size: int) -> tuple[ShardedDataParallel, OSS]:
     if (tensors := sum(len(group["params"]) for group in plain.param_groups)) < world_size:
         raise InputError(
-            f"--strategy=fairscale deals out whole parameters: {tensors} are too few for {world_size} ranks"
+            f"--strategy=fairscale shards by whole tensors, and {tensors} are too few for {world_size} ranks"
         )
     # OSS builds an optimizer of this class over this rank's parameters. The groups carry all its settings.
     optimizer = OSS(plain.param_groups, optim=type(plain), lr=plain.defaults["lr"])

@@ -23,7 +23,7 @@ def shard(
     keep_whole: bool = False,
     plan: tensor.Plan | None = None,
 ) -> None:
-    """What vanilla.py writes out."""
+    """Apply tensor parallel and fully_shard() to each block, as shard() in vanilla.py does."""
     mesh = DeviceMesh(job.device.type, layout.mesh(), mesh_dim_names=tuple(layout.axes))
     policy = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
     for block in blocks:

@@ -77,7 +77,7 @@ class Strategy(Portable, ModelParallelStrategy):
         self.exchange_gradients(True)
 
     def exchange_gradients(self, last: bool) -> None:
-        """Replicas need to do that only after a step's last batch. So do shards that are kept whole."""
+        """Defer the all-reduce to a step's last batch, and with keep_whole the reduce-scatter too."""
         for part in self.sharded():
             if self.keep_whole:
                 part.set_requires_gradient_sync(last, recurse=False)

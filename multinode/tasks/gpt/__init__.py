@@ -107,7 +107,7 @@ class GPTTask(TextTask, ParallelGPT):
             every += ours
         if len(kinds) > 1:
             raise InputError(
-                "--data and --val_data mix token files with text. Run `multinode tokenize` on that."
+                "--data and --val_data mix token files with text. Run `multinode tokenize` on the text."
             )
         shards.refuse_mixed(every)
         super().prepare()

@@ -210,6 +210,8 @@ class HFTask(TextTask, TensorParallel):
         return {name: size for name in names if (size := getattr(model.config, name, None))}
 
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
+        if path.suffix == ".safetensors":
+            return super().export(weights, path)
         self.fetch()
         model = self.build_model()
         model.load_state_dict(weights)
