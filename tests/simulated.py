@@ -98,6 +98,7 @@ class Steps:
         self.number, self.excused, self.waits = number, self.number is None, []
 
     def wait(self, what):
+        streams.seen_by_host = streams.updates
         if self.excused or threading.current_thread() is not threading.main_thread():
             return
         for frame, line in traceback.walk_stack(inspect.currentframe()):
@@ -108,7 +109,24 @@ class Steps:
                 return
 
 
-asked, steps = Asked(), Steps()
+class Streams:
+    """The optimizer writes the weights on the default stream. Another may gather them only after a wait."""
+
+    default = current = None
+    updates = seen_by_host = 0
+
+    def count_update(self, *_):
+        self.updates += 1
+
+    def updates_before(self, stream):
+        return self.updates if stream is self.default else max(stream.updates, self.seen_by_host)
+
+    def check_gather(self):
+        if self.updates_before(self.current or self.default) < self.updates:
+            raise DeviceError("a side stream gathers weights, and has not waited for the optimizer")
+
+
+asked, steps, streams = Asked(), Steps(), Streams()
 generator = torch.Generator()  # the device's own
 UNSEEDED = {generator.initial_seed(), torch.initial_seed()}
 
@@ -118,6 +136,8 @@ class Rules(TorchDispatchMode):
         kwargs, name = kwargs or {}, operation.overloadpacket.__name__
         if any(map(is_traceable_wrapper_subclass, tensors(args, kwargs))):
             return NotImplemented  # a DTensor goes first, and comes back here with its shard
+        if "allgather" in name:
+            streams.check_gather()
         named = dict(zip((one.name for one in operation._schema.arguments), args, strict=False)) | kwargs
         changed = [one.name for one in operation._schema.arguments if one.is_write]
         written = tensors([named.get(key) for key in changed])

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from simulated import DEVICE, HOST, DeviceError, Rules, asked, generator, place, put, steps
+from simulated import DEVICE, HOST, DeviceError, Rules, asked, generator, place, put, steps, streams
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import _device
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -123,9 +124,16 @@ def nothing(*args, **kwargs):
 
 
 class Event:
-    """Everything has happened by the time that it is asked for, so only the host's waits matter."""
+    """Everything has happened by the time that it is asked for. What counts is who has waited for whom."""
 
-    __init__ = record = wait = nothing
+    __init__ = nothing
+    updates = 0  # how many optimizer steps are known to be over at this point
+
+    def record(self, stream=None):
+        self.updates = streams.updates_before(stream or torch.cuda.current_stream())
+
+    def wait(self, stream=None):
+        (stream or torch.cuda.current_stream()).wait_event(self)
 
     def query(self):
         return True
@@ -139,14 +147,22 @@ class Event:
 
 class Stream(Event):
     device = GPU
-    wait_stream = wait_event = __enter__ = __exit__ = nothing
+    __enter__ = __exit__ = nothing
+
+    def wait_event(self, event):
+        self.updates = max(self.updates, event.updates)
+
+    def wait_stream(self, stream):
+        self.wait_event(stream.record_event())
 
     def record_event(self, event=None):
-        return event or Event()
+        (event := event or Event()).record(self)
+        return event
 
 
 def patch_cuda():
-    default = Stream()
+    default = streams.default = Stream()
+    register_optimizer_step_post_hook(streams.count_update)
     gpu = SimpleNamespace(name="simulated", total_memory=2**34, uuid=f"GPU-{RANK}", major=7, minor=0)
     answers = {
         "is_available": True,
@@ -158,7 +174,6 @@ def patch_cuda():
         "get_device_capability": (gpu.major, gpu.minor),
         "is_bf16_supported": False,
         "is_current_stream_capturing": False,
-        "current_stream": default,
         "default_stream": default,
         "device": contextlib.nullcontext(),
         "memory_stats": {},
@@ -173,10 +188,16 @@ def patch_cuda():
         if chosen not in (None, default) and not hasattr(default, "left"):
             default.left = True
             print("A side stream is in use.\n", end="", flush=True)
-        yield
+        before, streams.current = streams.current, chosen or streams.current
+        try:
+            yield
+        finally:
+            streams.current = before
 
+    torch.cuda.current_stream = lambda device=None: streams.current or default
     torch.cuda.Stream, torch.cuda.Event, torch.cuda.stream = Stream, Event, stream
     torch.cuda.set_device = place_of
+    torch.cuda._initialized = True  # or activation checkpointing would not save the generator's state
     # In a CUDA build of torch, the optimizers would ask the real driver for its stream.
     torch.accelerator.current_accelerator = nothing
     torch.cuda.nccl.version = lambda: (2, 0, 0)

@@ -71,6 +71,13 @@ def test_the_estimate_is_within_15_percent_of_a_real_run(train, plan, sized, tmp
     assert estimates == pytest.approx(measured, rel=0.15)
 
 
+@pytest.mark.parametrize("recompute", [beyond(False), True])
+def test_attention_with_dropout_is_fused_on_a_gpu(plan, tiny, recompute):
+    flags = tiny | {"seq_len": 512, "batch_size": 24, "gpu": "A100", "activation_checkpointing": recompute}
+    (plain,), (dropping,) = (peaks(plan(flags, dropout=dropout, devices=1)) for dropout in (0, 0.1))
+    assert plain < dropping < 1.5 * plain  # the masks of the other dropouts remain
+
+
 def test_a_job_that_does_not_fit_is_told_flags_that_do(plan, sized):
     flags = sized | {"nodes": 2, "devices": 2, "strategy": "ddp", "gpu": "50MB", "precision": "fp32"}
     advice = re.search(r"does not fit .* with which it does: (.*)", plan(flags))[1]

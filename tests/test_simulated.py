@@ -4,12 +4,13 @@ import re
 
 import bare
 import pytest
-from harness import FIVE, PAIRS, ROOT, SCRIPTS, TASKS, beyond, sample, steps_saved
+from harness import FIVE, PAIRS, ROOT, SCRIPTS, TASKS, beyond, rows, sample, steps_saved
 
 STAGES = [f"deepspeed_stage_{stage}" for stage in ("1", "3", "2_offload", "3_offload")]
 EVERY = PAIRS + [(script, stage) for stage in STAGES for script in SCRIPTS]
 # An optimizer that is offloaded runs on the host, which must wait for the gradients in every step.
 ON_THE_DEVICE = [pair for pair in EVERY if not pair[1].endswith("offload")]
+STAGE_3 = "vanilla", "deepspeed_stage_3"  # which gathers the weights on a side stream
 
 
 def alternating(script, strategy):
@@ -47,7 +48,8 @@ def test_a_strategy_validates_saves_and_resumes_on_the_curve(simulate, short, ru
 
 
 @pytest.mark.parametrize(
-    "script, strategy", sample(ON_THE_DEVICE, lambda *pair: pair in PAIRS and not alternating(*pair))
+    "script, strategy",
+    sample(ON_THE_DEVICE, lambda *pair: pair in [*PAIRS, STAGE_3] and not alternating(*pair)),
 )
 def test_a_step_that_does_not_log_does_not_wait(simulate, short, script, strategy):
     log = simulate(script, short, strategy=strategy, max_steps=7, log_every=4, eval_every=4).ok().log
@@ -69,6 +71,14 @@ def test_an_option_stays_on_the_device_and_does_not_wait(simulate, short, option
 @pytest.mark.parametrize("script", [beyond("vanilla"), "lightning"])
 def test_ddp_is_not_built_on_a_side_stream(simulate, short, script):
     assert "side stream" not in simulate(script, short, strategy="ddp", stop_after=1).ok().log
+
+
+def test_a_block_with_keyword_inputs_is_recomputed_with_the_same_dropout(simulate, short, run):
+    flags = short | {"task": TASKS / "keywords.py", "dropout": 0.3, "strategy": "ddp"}
+    simulate("vanilla", flags, run_name="kept").ok()
+    simulate("vanilla", flags, activation_checkpointing=True).ok()
+    norms = [[row["grad_norm"] for row in rows(one) if "loss" in row] for one in (run, run.with_name("kept"))]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-5)
 
 
 def test_a_side_stream_is_noticed(simulate, short):

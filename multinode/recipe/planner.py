@@ -113,10 +113,11 @@ class Planner:
         key = traced_size, flags.activation_checkpointing, layout.tensor
         if key not in self.traces:
             assert self.batch
+            for_gpu = flags.gpu or self.job.device.type == "cuda"
             try:
-                self.traces[key] = tracing.trace(
-                    self.settings.task, self.net, self.batch(traced_size), flags, layout
-                )
+                with tracing.fused_attention() if for_gpu else contextlib.nullcontext():
+                    batch = self.batch(traced_size)
+                    self.traces[key] = tracing.trace(self.settings.task, self.net, batch, flags, layout)
             except Exception as error:  # such as a branch on a tensor's values, which fake ones lack
                 raise Untraceable(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
         name = deepspeed_json.like_preset(flags) if flags.strategy.startswith("deepspeed") else flags.strategy

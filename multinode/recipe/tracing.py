@@ -10,9 +10,11 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
@@ -121,6 +123,18 @@ def trace(task: Any, net: nn.Module, batch: Any, flags: Flags, layout: Layout) -
             traces.append(made)
     logged_passes.clear()
     return traces
+
+
+def fused_attention() -> contextlib.AbstractContextManager[object]:
+    """With dropout, the CPU's attention keeps the whole matrix of scores. A GPU's fused kernels never do."""
+    attend: Any = F.scaled_dot_product_attention
+
+    def without_dropout(*args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 4:  # the fifth is dropout_p
+            return attend(*args[:4], 0.0, *args[5:], **kwargs)
+        return attend(*args, **kwargs | {"dropout_p": 0.0})
+
+    return mock.patch.object(F, "scaled_dot_product_attention", without_dropout)
 
 
 def fake_copy(net: nn.Module, fake: FakeTensorMode) -> nn.Module:

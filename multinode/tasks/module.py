@@ -161,7 +161,14 @@ def is_tensor_parallel(weight: Tensor) -> bool:
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     # Not functools.partial(checkpoint, forward): under FSDP, torch.compile would skip that and all inside.
     def run(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        count, names = len(args), list(kwargs)
+
+        def call(*values: Any) -> Any:
+            return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+        # checkpoint() looks for the GPU only among positional arguments. If it finds none, the second
+        # pass draws other dropout masks than the first, and the gradients are wrong.
+        return checkpoint(call, *args, *kwargs.values(), use_reentrant=False)
 
     return run
 

@@ -89,8 +89,20 @@ def before_step(engine: Any, max_norm: float, scaler: Scaler) -> None:
 
 def after_step(engine: Any, scaler: Scaler) -> Tensor:
     engine.optimizer.loss_scale = 1.0  # or it would scale the next losses a second time
+    if engine.zero_optimization_stage() == 3:
+        gather_after_writes(engine.optimizer)
     scaler.update(norm := grad_norm(engine))
     return norm
+
+
+def gather_after_writes(optimizer: Any) -> None:
+    """Stage 3 all-gathers on a CUDA stream of its own, which could read shards that are still being written.
+
+    DeepSpeed relies on its timers to wait for the GPU. This makes only that stream wait, and not the CPU.
+    """
+    if deepspeed.get_accelerator().device_name() == "cuda":
+        written = torch.cuda.current_stream().record_event()
+        optimizer._get_param_coordinator().wait_for_external_allgather_dependencies([written])
 
 
 def grad_norm(engine: Any) -> Tensor:
@@ -131,6 +143,7 @@ class ZeroWeights(Weights):
         if self.stage == 3:
             for weight in self.parameters.values():
                 weight.ds_secondary_tensor = None  # hpZ's copy of them, which the next pass would use
+            gather_after_writes(self.zero)
 
 
 class ZeroOptimizer(OptimizerState):
