@@ -1,6 +1,7 @@
 """The hf task on chats and with LoRA, against loops written on transformers and peft alone."""
 
 import json
+import re
 import shutil
 
 import bare
@@ -10,7 +11,7 @@ import pytest
 import torch
 import transformers
 from cluster import ONE_EACH
-from harness import FIVE, SCRIPTS, TASKS, beyond, need, rows, sample
+from harness import FIVE, ROOT, SCRIPTS, TASKS, beyond, need, rows, sample
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -75,10 +76,18 @@ def test_every_kind_of_row_trains_on_the_answers_alone(tiny_model, tmp_path):
     ]
     for number, kind in enumerate(kinds):
         data = save(tmp_path / f"{number}.jsonl", (kind(*pair) for pair in SUMS[:10]))
-        task = HFTask(model=str(tiny_model), data=data, pack=False)
+        task = HFTask(model=str(tiny_model), data=data, pack=False, chat=number == 4)
         assert trained_text(task) == sorted(f"{answer}<end>" for _, answer in SUMS[:9])
     data = save(tmp_path / "turns.jsonl", [{"talk": chat("a", "b") + chat("c", "d")}] * 2)
     assert trained_text(HFTask(model=str(tiny_model), data=data, text_field="talk")) == ["b<end>d<end>"]
+
+
+def test_a_text_column_comes_before_a_chat_and_the_log_says_so(tiny_model, tmp_path, capsys):
+    data = save(
+        tmp_path / "a.jsonl", [{"instruction": "a", "output": "b", "messages": 3, "text": "a, b"}] * 2
+    )
+    (task := HFTask(model=str(tiny_model), data=data)).prepare()
+    assert trained_text(task) == [", b<end>"] and "pass --chat" in capsys.readouterr().out
 
 
 def test_cut_dropped_and_bad_chats_are_told(tiny_model, tmp_path, capsys):
@@ -130,6 +139,21 @@ def test_in_a_users_own_peft_task_the_base_stays_bf16_and_unsaved(train, tuning,
     assert "frozen: torch.bfloat16, trained: torch.float32" in log
     assert all("lora_" in name for name in load.weights_in(run / "checkpoints/step_6"))
     bare.follows(run, flags, loss=3e-2, norm=1e-1)
+
+
+def test_a_plain_task_with_peft_exports_its_whole_state_dict_too(train, run, tmp_path):
+    text = (ROOT / "examples/task.py").read_text()
+    base = re.search(r"class (\w+)", text)[1]
+    (tmp_path / "mine.py").write_text(f"""{text}
+import peft
+class Adapted({base}):
+    def build_model(self):
+        return peft.get_peft_model(super().build_model(), peft.LoraConfig(r=2, target_modules=["0"]))
+""")
+    train("vanilla", 1, {"task": "mine.py", "max_steps": 2, "accelerator": "cpu"}).ok()
+    export.main(run, None, merge=False)
+    assert (run / "export/step_2/adapter_model.safetensors").exists()
+    assert "base_model.model.0.base_layer.weight" in load_file(run / "export/step_2/model.safetensors")
 
 
 @pytest.mark.matrix

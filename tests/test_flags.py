@@ -122,16 +122,20 @@ ALIASES = (
     [
         ("config", ALIASES, "expected the name of a flag"),
         ("config", "lr: " + "[" * 5000, "nested too deeply"),
-        ("config", "", "is empty"),
-        ("config", "---\n# lr: 1\n", "is empty"),
         ("config", "# " * 2**20, "larger than 1 MB"),
         ("deepspeed_config", "[" * 50000, "nested too deeply"),
     ],
-    ids=["aliases", "deep", "empty", "comments", "large", "deep JSON"],
+    ids=["aliases", "deep", "large", "deep JSON"],
 )
 def test_a_config_that_is_no_config_is_refused(python, tmp_path, flag, text, message):
     (tmp_path / "file").write_text(text)
     python("vanilla", {flag: "file", "accelerator": "cpu"}).wait(20).refused(message)
+
+
+@pytest.mark.parametrize("text", ["", "---\n# lr: 1\n"])
+def test_a_config_with_no_flags_gets_a_warning(tmp_path, text):
+    (tmp_path / "file").write_text(text)
+    assert "file sets no flags" in settings.read([f"--config={tmp_path / 'file'}"]).notes[0]
 
 
 def test_the_reference_of_the_flags_is_current():

@@ -2,11 +2,20 @@
 
 import json
 import shutil
+import subprocess
 import sys
+import textwrap
 
 import bare
 import pytest
-from harness import PAIRS, ROOT, beyond, rows, steps_saved
+from harness import PAIRS, ROOT, beyond, need_strategy, rows, steps_saved, words
+from safetensors.torch import load_file
+
+from multinode.checkpoint import load
+from multinode.recipe import choose, settings
+from multinode.tasks.hf import HFTask
+from multinode.tasks.images import ImagesTask
+from multinode.tools import export
 
 RELEASE = ROOT / "tests/released/0.1.0"
 OLD = {"vanilla": RELEASE / "vanilla.py", "lightning": RELEASE / "lightning_train.py"}
@@ -95,3 +104,121 @@ def test_a_released_script_refuses_a_later_flag(shell, later, tmp_path, script, 
         f"older than {flag}"
     )
     assert not (tmp_path / "runs").exists()
+
+
+TASKS_OF_0_1_0 = {
+    "a compiled model and a teacher": """
+        class Mine(GPTTask):
+            def build_model(self):
+                net = super().build_model()
+                net.teacher = torch.optim.swa_utils.AveragedModel(net.norm).requires_grad_(False)
+                net.norm = torch.compile(net.norm, backend="eager")
+                return net
+            initialize = Task.initialize
+        """,
+    "settings that are not plain numbers": """
+        class Mine(GPTTask):
+            def optimizer(self, groups, lr):
+                groups[0]["rule"] = lambda step: 1
+                return torch.optim.SGD(groups, lr / np.sqrt(8))
+        """,
+    "data in its own __post_init__": """
+        class Mine(GPTTask):
+            def __post_init__(self):
+                self.vocab_size = 256 * self.data.exists()
+        """,
+    "the names of later flags": """
+        class Mine(GPTTask):
+            architecture: str = "llama"
+            text_field = 7
+            def tokenizer(self):
+                return lambda text: list(text.encode())
+            def read(self):
+                return torch.tensor(self.tokenizer()(self.data.read_text())).unfold(0, 17, 16)
+            def datasets(self):
+                assert self.text_field == 7
+                self.val_data = self.read()[-8:]
+                return self.read()[:-8], self.val_data
+        """,
+}
+IMPORTS = """
+import numpy as np, torch
+from multinode import Task
+from multinode.tasks.gpt import GPTTask
+"""
+
+
+@pytest.fixture
+def release(tmp_path):
+    """The variables that run the package of 0.1.0, from git's history."""
+    files = subprocess.run(["git", "-C", ROOT, "archive", "f1b3351", "multinode"], capture_output=True)
+    if files.returncode:
+        pytest.skip("needs a clone with the history")
+    (tmp_path / "release").mkdir()
+    subprocess.run(["tar", "-xC", tmp_path / "release"], input=files.stdout, check=True)
+    return {"PYTHONPATH": tmp_path / "release"}
+
+
+@pytest.mark.parametrize("name", TASKS_OF_0_1_0)
+def test_a_subclass_for_0_1_0_resumes_on_its_curve_and_exports_the_same_names(
+    shell, train, tool, release, tiny, run, tmp_path, name
+):
+    (tmp_path / "mine.py").write_text(IMPORTS + textwrap.dedent(TASKS_OF_0_1_0[name]))
+    flags = words(
+        tiny | {"task": "mine.py", "max_steps": 6, "batch_size": 24, "checkpoint_every": 3, "run_name": "old"}
+    )
+    shell(sys.executable, OLD["vanilla"], *flags, env=release).wait().ok()
+    shutil.copytree(old := run.with_name("old"), run)
+    shutil.rmtree(run / "checkpoints/step_6")
+    assert "Resuming from step 3" in train("vanilla", 1, AGAIN).ok().log
+    losses = [[row["loss"] for row in rows(one) if "loss" in row] for one in (run, old)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+    export.main(run, tmp_path / "new.safetensors", merge=False)
+    assert (
+        load_file(tmp_path / "new.safetensors").keys() == load.read_weights(old / "checkpoints/step_6").keys()
+    )
+
+
+def test_a_subclass_of_the_hf_task_gets_and_gives_padded_rows(tiny_model, tmp_path):
+    class Mine(HFTask):
+        def tokenize(self, text):
+            return self.tokenizer().encode(text)
+
+    (data := tmp_path / "a.jsonl").write_text('{"text": "a b c"}\n{"text": "of the software"}\n' * 5)
+    mine, plain = (kind(model=str(tiny_model), data=data, seq_len=16) for kind in (Mine, HFTask))
+    mine.fetch(local_files_only=True)
+    train, ids = mine.datasets()[0], mine.tokenize("a b c<end>")
+    assert train.shape == (9, 16) and train[0].tolist() == ids + [-100] * (16 - len(ids))
+    ours, theirs = mine.collate(list(train[:2])), plain.collate(list(plain.datasets()[0])[:2])
+    assert {name: ours[name].tolist() for name in ours} == {name: theirs[name].tolist() for name in theirs}
+
+
+@pytest.mark.quick
+def test_the_images_task_has_its_pixels_and_labels():
+    pixels, labels = ImagesTask().pictures
+    assert len(pixels) == len(labels) == 1797
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "flag, strategy",
+    [("--hybrid_shard", "fsdp"), (f"--deepspeed_config={ROOT}/configs/deepspeed/stage_2.json", "deepspeed")],
+)
+def test_a_run_that_was_left_at_auto_takes_a_flag_of_another_strategy(run, stored, flag, strategy):
+    need_strategy(strategy)
+    flags = json.loads((run / "flags.json").read_text())
+    flags["strategy"], flags["run"]["automatic"] = "ddp", ["strategy"]
+    (run / "flags.json").write_text(json.dumps(flags))
+    chosen = settings.read([*words(stored | {"out_dir": run.parent, "run_name": "run"}), flag])
+    choose.fit_to_ranks(chosen, 2)
+    assert chosen.flags.strategy == strategy
+
+
+@pytest.mark.parametrize("script", [OLD["lightning"], ROOT / "lightning_train.py"], ids=["old", "new"])
+def test_a_module_may_log_a_step_of_its_own(train, tiny, run, tmp_path, script):
+    line = "        return self.model(batch.data) * batch.weight"
+    (tmp_path / "mine.py").write_text(
+        script.read_text().replace(line, f'        self.log("step", 99.0)\n{line}')
+    )
+    train(tmp_path / "mine.py", 1, tiny, max_steps=5).ok()
+    assert [row["step"] for row in rows(run) if "loss" in row] == [1, 2, 3, 4, 5]

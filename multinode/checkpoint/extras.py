@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from multinode.checkpoint.state import OptimizerState, PerRank, Sharded, State, Weights
 from multinode.errors import InputError
@@ -30,12 +32,21 @@ def files(state: State, entries: Mapping[str, Sharded], rank: int) -> dict[str, 
 
 def dump(value: Any) -> Any:
     if isinstance(value, OptimizerState):
-        return [{key: item for key, item in group.items() if key != "params"} for group in value.param_groups]
+        return [
+            {key: item for key, item in group.items() if key != "params" and is_data(item)}
+            for group in value.param_groups
+        ]
     if isinstance(value, Weights):
         return {name: module.get_extra_state() for name, module in with_extra_state(value).items()}
     if isinstance(value, Sharded):
         return None
     return value.state_dict() if hasattr(value, "state_dict") else value
+
+
+def is_data(setting: Any) -> bool:
+    """A setting that is code, such as a function, is not saved. The script sets it again when it resumes."""
+    plain = torch.Tensor | np.generic | int | float | str | torch.dtype | None
+    return all(isinstance(leaf, plain) for leaf in tree_leaves(setting))
 
 
 def with_extra_state(model: Weights) -> dict[str, nn.Module]:
@@ -49,7 +60,7 @@ def serialize(values: dict[str, Any]) -> bytes:
     """Refuse now what torch.load(weights_only=True) would refuse when the run is resumed."""
     buffer = io.BytesIO()
     try:
-        torch.save(values, buffer)
+        torch.save(tree_map_only(np.generic, lambda number: number.item(), values), buffer)
         read(io.BytesIO(buffer.getvalue()))
     except (pickle.PickleError, TypeError, AttributeError) as error:
         if len(values) > 1:

@@ -210,6 +210,9 @@ def name_parameters(entry: str, optimizer: Optimizer, models: dict[str, Weights]
 
 def plain_names(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """named_modules(), as it would be without any wrapper."""
+    if vars(module).get("keeps_names"):  # a task's model is saved as its own state_dict() names it
+        yield from module.named_modules(prefix=name, remove_duplicate=False)
+        return
     yield name, module
     wrapped = WRAPPERS.get(type(module).__name__) or getattr(type(module), "wrapped_child", None)
     for child, inner in module._modules.items():

@@ -102,7 +102,7 @@ class Run:
         )
 
     def log(self, **more: float) -> None:
-        more = {name: value for name, value in more.items() if name not in ("loss", "grad_norm")}
+        more = {name: value for name, value in more.items() if name not in ("step", "loss", "grad_norm")}
         self.metrics.log(
             self.step, **more | {"lr": self.flags.lr * lr_factor(self.step, self.flags, self.run.task)}
         )

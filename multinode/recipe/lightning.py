@@ -39,7 +39,7 @@ class LogMetrics(L.Callback):
     def __init__(self, run: Run) -> None:
         self.run = run
         self.loss: Any = 0
-        self.validation_names: set[str] = set()
+        self.left_out: set[str] = {"step"}  # Lightning takes a logged "step" for its loggers' x-axis
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.trainer, self.metrics = trainer, self.run.start_logging(self.run.done, module)
@@ -69,7 +69,7 @@ class LogMetrics(L.Callback):
         )
         if every(step, run.flags.log_every) or run.job.stopping:
             logged = trainer.callback_metrics
-            more = {name: logged[name] for name in logged if name not in (*self.validation_names, *values)}
+            more = {name: logged[name] for name in logged if name not in (*self.left_out, *values)}
             self.metrics.log(step, **more | {"lr": self.lr} | run.scaler.values())
         trainer.should_stop |= step == run.last_step  # which makes Lightning validate once more
 
@@ -82,7 +82,8 @@ class LogMetrics(L.Callback):
         if trainer.state.fn != "fit":
             return
         row = {name: v for name, v in trainer.callback_metrics.items() if v is not self.before.get(name)}
-        self.validation_names |= row.keys()
+        row.pop("step", None)
+        self.left_out |= row.keys()
         # Skip a validation that the previous job has logged already.
         if trainer.global_step > self.run.done or self.run.validate_first:
             self.metrics.write(trainer.global_step, row)  # type: ignore[arg-type]

@@ -142,7 +142,7 @@ def read_config(path: Path) -> dict[str, Typed]:
     except RecursionError:
         raise InputError(f"{path}: nested too deeply. Expected lines such as 'lr: 1e-4'.") from None
     if root is None or root.tag.endswith(":null"):
-        raise InputError(f"{path} is empty. Save it with its flags, or leave --config out for the defaults.")
+        return {}
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path}:{root.start_mark.line + 1}: expected lines such as 'lr: 1e-4'")
     found: dict[str, Typed] = {}

@@ -16,7 +16,7 @@ from multinode.errors import InputError
 from multinode.recipe import branching, parsing
 from multinode.recipe.flags import COMMON, FIXED, GROUPS, ONE_LAUNCH, RESERVED, STRATEGY_OPTIONS, Flags
 from multinode.recipe.folder import SECTIONS, RunFolder
-from multinode.tasks import Task, loading
+from multinode.tasks import Task, later_flags, loading
 
 OURS = "multinode."  # goes in front of a flag whose name the task uses too
 
@@ -36,6 +36,9 @@ class Settings:
     def values(self) -> dict[str, Any]:
         """All flags, the task's too, ready for JSON."""
         fields = {name: getattr(self.task, name) for name in parsing.options(type(self.task))}
+        for name in later_flags(type(self.task)):
+            if loading.is_ours(type(self.task), name):  # a subclass may have put an object in its place
+                fields[name] = loading.ours(self.task, name)
         ours = {spelled(name, fields): value for name, value in vars(self.flags).items()}
         return {name: plain(value) for name, value in (ours | fields).items()}
 
@@ -130,6 +133,11 @@ def read(argv: list[str]) -> Settings:
         started,
         automatic,
     )
+    if "config" in typed and not config:
+        settings.notes.append(f"Warning: {flags.config} sets no flags.")
+    for name in later_flags(task_class):
+        if not loading.is_ours(task_class, name):
+            settings.notes.append(f"The task has its own '{name}', which the built-in task does not read.")
     settings.given -= {"batch_size"} if again else set()
     for name in (FIXED | fields.keys()) & given.keys():
         settings.refuse_change(name, settings.values()[name])
@@ -223,7 +231,9 @@ def remembered(
     if given.get("strategy", stored.get("strategy")) != stored.get("strategy"):
         forgotten |= STRATEGY_OPTIONS
     values = {name: value for name, value in stored_values(stored, known).items() if name not in forgotten}
-    automatic = set(stored["run"]["automatic"] if stored else []) - ({"strategy"} if started else set())
+    automatic = set(stored["run"]["automatic"] if stored else [])
+    if started and not (given.get("hybrid_shard") or given.get("deepspeed_config")):
+        automatic.discard("strategy")  # a run keeps what "auto" chose, unless these flags need another
     if "strategy" in automatic:  # these came with that choice
         values = {name: v for name, v in values.items() if name not in stored["run"].get("chosen", [])}
     return values | dict.fromkeys(automatic, "auto")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
@@ -16,7 +16,8 @@ if TYPE_CHECKING:  # --help must not wait for torch
 def flag(default: Any, help: str, **limits: Any) -> Any:
     """A dataclass field with a line of help, and any of the limits at_least, at_most, above and below.
 
-    `before` is its value for a resumed run that was stored before the flag existed.
+    `before` is its value for a resumed run that was stored before the flag existed. `later` marks a built-in
+    task's flag that release 0.1.0 did not have, and whose name a subclass may therefore use for its own ends.
     """
     return field(default=default, metadata={"help": help, **limits})
 
@@ -31,6 +32,9 @@ class Task:
     pretrained: ClassVar[bool] = False  # whether to validate before the first step too, as step 0
 
     def __init_subclass__(cls) -> None:
+        for name in later_flags(cls):
+            if name in vars(cls):  # such as a method, which the inherited field would hide
+                cls.__annotations__.setdefault(name, ClassVar[Any])
         dataclass(cls, kw_only=True)
 
     def build_model(self) -> nn.Module:
@@ -92,6 +96,14 @@ class Task:
         with replacing(path) as partial:
             save_file(weights, partial, metadata={"format": "pt"})
         return path
+
+
+def later_flags(task: type[Task]) -> list[str]:
+    """The flags marked `later` that the task inherits from a built-in task."""
+    for base in task.__mro__[1:]:
+        if base.__module__.startswith("multinode.") and issubclass(base, Task):
+            return [one.name for one in fields(base) if one.metadata.get("later")]
+    return []
 
 
 def defines(task: Task | type[Task], method: str) -> bool:

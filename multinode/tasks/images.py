@@ -3,6 +3,7 @@
 import functools
 import re
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from multinode import InputError, Task, flag
 from multinode.tasks import corpus
+from multinode.tasks.loading import ours
 from multinode.tasks.sources import SPLITS
 
 HELD_OUT = 5  # every fifth image validates, unless the data has a split for that
@@ -31,31 +33,37 @@ class Pictures:
 
 class ImagesTask(Task):
     data: Path | None = flag(None, "a folder of class folders, or of train/ and val/; by default the digits")
-    val_data: Path | None = flag(None, "a folder of class folders to validate on")
+    val_data: Path | None = flag(None, "a folder of class folders to validate on", later=True)
     legacy_data: bool = flag(
         False, "read --data as release 0.1.0 did, with no splits or background", before=True
     )
     image_size: int = flag(32, "a folder's images are cropped and scaled to a square this wide", at_least=4)
     width: int = flag(32, "channels of the first layer", at_least=1)
 
+    validation_split = cast(np.ndarray | None, None)  # for each of the pictures, whether it validates
+
     def prepare(self) -> None:
         self.datasets()  # decodes the images, so that a broken one shows now and not in an hour
 
     def datasets(self) -> tuple[Pictures, Pictures]:
-        pixels, labels, validates = self.pictures
-        if not any(validates):
+        pixels, labels = self.pictures
+        validates = self.validation_split
+        if validates is None or not validates.any():
             validates = np.arange(len(labels)) % HELD_OUT == 0
         return Pictures(pixels, labels, ~validates), Pictures(pixels, labels, validates)
 
     @functools.cached_property
-    def pictures(self) -> tuple[np.ndarray, list[int], np.ndarray]:
-        """All pixels, their labels, and which of them are a validation split."""
+    def pictures(self) -> tuple[np.ndarray, list[int]]:
+        """All pixels, and their labels."""
+        val_data = ours(self, "val_data")
         if self.data:
-            return read_folders(self.data, self.val_data, self.image_size, self.legacy_data)
-        if self.val_data:
+            pixels, labels, self.validation_split = read_folders(
+                self.data, val_data, self.image_size, self.legacy_data
+            )
+            return pixels, labels
+        if val_data:
             raise InputError("--val_data needs --data: the digits bring their own")
-        pixels, labels = read_digits()
-        return pixels, labels, np.zeros(len(labels), bool)
+        return read_digits()
 
     def build_model(self) -> nn.Module:
         def block(before: int, after: int) -> nn.Module:

@@ -36,6 +36,7 @@ def build_model(task: Task, seed: int, shapes_only: bool = False, whole: bool = 
     # Trained weights stay fp32; the precision only decides how they are used. TaskModule sees to frozen ones.
     for tensor in [*(weight for weight in net.parameters() if weight.requires_grad), *net.buffers()]:
         tensor.data = tensor.data.float() if tensor.is_floating_point() else tensor.data
+    vars(net)["keeps_names"] = True
     return net.train()
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from multinode.checkpoint import load, storage
 from multinode.errors import InputError
 from multinode.tasks import Task, defines
+from multinode.tasks.gpt import GPTTask
+from multinode.tasks.loading import is_ours
 from multinode.tools.stored import open_stored, rebuild, stored_task
 
 
@@ -25,7 +27,7 @@ def main(run: Path, output: Path | None, merge: bool) -> None:
     if merge and not adapters:
         raise InputError(f"--merge applies to a run that has trained adapters, and {run} has not")
     try:  # the weights need none of the task's code, unless it has its own way to write them
-        task = stored_task(folder, stored, lambda kind: adapters or defines(kind, "export"))
+        task = stored_task(folder, stored, lambda kind: adapters or has_own_format(kind, stored))
     except FileNotFoundError as problem:
         print(f"Warning: {problem}. The weights are written as they are.")
         task, adapters = Task(), False
@@ -38,6 +40,12 @@ def main(run: Path, output: Path | None, merge: bool) -> None:
         )
         follow_umask(path)
         print(f"Exported {'the average weights of ' if average else ''}{checkpoint} to {written}")
+
+
+def has_own_format(task: type[Task], stored: dict[str, Any]) -> bool:
+    if task.export is GPTTask.export:
+        return stored.get("architecture") == "llama" and is_ours(task, "architecture")
+    return defines(task, "export")
 
 
 def follow_umask(path: Path) -> None:
@@ -53,11 +61,12 @@ def export_adapters(task: Any, model: Any, output: Path, merge: bool) -> Path:
     model = model.merge_and_unload() if merge else model
     if not task.export.__module__.startswith("multinode."):
         return Path(task.export(model.state_dict(), output))
-    if output.suffix == ".safetensors" or not hasattr(model, "save_pretrained"):
-        return Task.export(
-            task, {name: tensor.clone() for name, tensor in model.state_dict().items()}, output
-        )
-    if hasattr(task, "export_model"):  # which adds the tokenizer
+    is_folder = output.suffix != ".safetensors"
+    if is_folder and hasattr(task, "export_model"):  # which adds the tokenizer
         return Path(task.export_model(model, output))
-    model.save_pretrained(output)
-    return output
+    if is_folder and hasattr(model, "save_pretrained"):
+        model.save_pretrained(output)
+        if merge:
+            return output
+    # Beside the adapters, a task of the user's own gets the whole state_dict, as for any other model.
+    return Task.export(task, {name: tensor.clone() for name, tensor in model.state_dict().items()}, output)

@@ -1,5 +1,6 @@
 """Get a stored run's task and trained model back, in one process."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,16 @@ def stored_task(folder: RunFolder, stored: dict[str, Any], wanted: Callable[[typ
     if not wanted(kind := loading.load(stored["task"])):
         return Task()
     values = settings.stored_values(stored, parsing.options(kind))
-    if issubclass(kind, TextTask):  # its data may be gone, and the model does not need it
-        values |= {name: None for name in ("data", "val_data") if loading.is_ours(kind, name)}
+    if issubclass(kind, TextTask):  # its data may be gone, and only a subclass could need it for the model
+        for name in ("data", "val_data"):
+            if loading.is_ours(kind, name) and not (own and os.path.lexists(values.get(name) or "")):
+                values[name] = None
     return kind(**values)
 
 
 def rebuild(task: Task, stored: dict[str, Any], weights: dict[str, Tensor]) -> nn.Module:
     """The model with these weights, which may be only those of its adapters."""
-    getattr(task, "fetch", lambda: None)()
+    getattr(task, "fetch_if_missing", lambda: None)()
     net = build_model(task, stored["seed"], whole=True)
     TaskModule(task, net, stored["seed"]).materialize(torch.device("cpu"))
     if stored["run"].get("base", checksum := vars(net)["base_checksum"]) != checksum:

@@ -11,7 +11,7 @@ from multinode import InputError, flag
 from multinode.errors import need
 from multinode.tasks import hub, sources
 from multinode.tasks.gpt.parallel import ParallelGPT
-from multinode.tasks.loading import is_ours, overridden
+from multinode.tasks.loading import is_ours, ours, overridden
 from multinode.tasks.sources import Source
 from multinode.tasks.text import TextTask
 
@@ -22,23 +22,31 @@ LLAMA_ONLY = ("kv_heads", "mlp_width", "rope_theta", "tie_embeddings")
 
 
 class GPTTask(TextTask, ParallelGPT):
-    architecture: Literal["gpt2", "llama"] = flag("gpt2", "llama has RMSNorm, rotary positions and SwiGLU")
+    architecture: Literal["gpt2", "llama"] = flag(
+        "gpt2", "llama has RMSNorm, rotary positions and SwiGLU", later=True
+    )
     seq_len: int = flag(128, "tokens of context", at_least=1)
     layers: int = flag(4, "transformer blocks", at_least=1)
     heads: int = flag(4, "attention heads", at_least=1)
     width: int = flag(128, "size of the embeddings", at_least=1)
     dropout: float = flag(0.0, "above 0, the curve depends on the number of processes", at_least=0, below=1)
     bias: bool | None = flag(None, "biases in the linear layers and the norms; gpt2 has them by default")
-    kv_heads: int | None = flag(None, "llama: heads of keys and values; by default --heads", at_least=1)
-    mlp_width: int | None = flag(None, "llama: size inside the MLP; by default 8/3 of --width", at_least=1)
-    rope_theta: float | None = flag(None, "llama: base of the rotary positions; by default 10000", above=1)
-    tie_embeddings: bool | None = flag(None, "llama: share the embeddings with the output layer")
+    kv_heads: int | None = flag(
+        None, "llama: heads of keys and values; by default --heads", at_least=1, later=True
+    )
+    mlp_width: int | None = flag(
+        None, "llama: size inside the MLP; by default 8/3 of --width", at_least=1, later=True
+    )
+    rope_theta: float | None = flag(
+        None, "llama: base of the rotary positions; by default 10000", above=1, later=True
+    )
+    tie_embeddings: bool | None = flag(None, "llama: share the embeddings with the output layer", later=True)
     vocab_size: int = flag(0, "0 means 256 for text, and for token files what they say, or 50304", at_least=0)
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = flag(
-        None, "of raw token files that do not say; by default uint16"
+        None, "of raw token files that do not say; by default uint16", later=True
     )
     tokenizer: str | None = flag(
-        None, "the one that made the token files, for export; by default what they say"
+        None, "the one that made the token files, for export; by default what they say", later=True
     )
 
     builds_ours = False  # a model that a subclass has changed may do more with its logits
@@ -48,27 +56,30 @@ class GPTTask(TextTask, ParallelGPT):
         self.builds_ours = not overridden(self, "build_model")
         if self.width % self.heads:
             raise InputError(f"--width={self.width} is not a multiple of --heads={self.heads}")
-        if self.architecture == "llama":
+        if self.builds_llama:
             self.check_llama()
-        elif given := [
-            name for name in LLAMA_ONLY if vars(self)[name] is not None and is_ours(type(self), name)
-        ]:
+        elif given := [name for name in LLAMA_ONLY if ours(self, name) is not None]:
             raise InputError(f"--{given[0]} applies only to --architecture=llama")
-        self.bias = self.architecture != "llama" if self.bias is None else self.bias
-        if self.tokenizer and os.path.exists(self.tokenizer):
-            self.tokenizer = os.path.abspath(self.tokenizer)
+        self.bias = not self.builds_llama if self.bias is None else self.bias
+        if (tokenizer := ours(self, "tokenizer")) and os.path.exists(tokenizer):
+            self.tokenizer = os.path.abspath(tokenizer)
         local = self.data and not any(hub.knows(name) for name, _ in sources.parse(self.data))
         first = next(iter(self.find_sources()[0].train), None) if local else None
         if first and sources.kind(first) == "tokens":
             from multinode.tasks.gpt import shards
 
-            about = shards.describe(first, self.token_dtype).about if not self.legacy_data else {}
-            self.tokenizer = self.tokenizer or about.get("tokenizer")
+            about = shards.describe(first, ours(self, "token_dtype")).about if not self.legacy_data else {}
+            if is_ours(type(self), "tokenizer"):
+                self.tokenizer = self.tokenizer or about.get("tokenizer")
             # A multiple of 128 suits tensor cores better than GPT-2's 50257.
             self.vocab_size = self.vocab_size or -(-about.get("vocab_size", 50257) // 128) * 128
-        elif self.token_dtype and self.data:
+        elif ours(self, "token_dtype") and self.data:
             raise InputError("--token_dtype applies only to token files, which are named *.bin or *.npy")
         self.vocab_size = self.vocab_size or 256
+
+    @property
+    def builds_llama(self) -> bool:
+        return bool(ours(self, "architecture") == "llama")
 
     def check_llama(self) -> None:
         self.kv_heads, self.rope_theta = self.kv_heads or self.heads, self.rope_theta or 10000.0
@@ -91,20 +102,20 @@ class GPTTask(TextTask, ParallelGPT):
     def prepare(self) -> None:
         from multinode.tasks.gpt import shards
 
-        found = (
-            []
-            if self.legacy_data
-            else self.find_sources() + (sources.resolve(self.val_data) if self.val_data else [])
-        )
+        found = [] if self.legacy_data else self.find_sources()
+        if found and ours(self, "val_data"):
+            found += sources.resolve(self.val_data)
         every, kinds = [], set()
         for source in found:
             kinds |= {sources.kind(file) == "tokens" for file in source.train + source.val}
             files = [f for f in source.train + source.val + source.left_out if sources.kind(f) == "tokens"]
-            ours = [
-                shards.describe(file, self.token_dtype) for file in files if file.suffix.lower() == ".npy"
+            described = [
+                shards.describe(file, ours(self, "token_dtype"))
+                for file in files
+                if file.suffix.lower() == ".npy"
             ]
-            shards.refuse_unfinished(Path(source.name), ours if os.path.isdir(source.name) else [])
-            every += ours
+            shards.refuse_unfinished(Path(source.name), described if os.path.isdir(source.name) else [])
+            every += described
         if len(kinds) > 1:
             raise InputError(
                 "--data and --val_data mix token files with text. Run `multinode tokenize` on the text."
@@ -112,7 +123,7 @@ class GPTTask(TextTask, ParallelGPT):
         shards.refuse_mixed(every)
         super().prepare()
 
-    def read(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
+    def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
         from multinode.tasks.gpt import shards, tokens
 
         if self.legacy_data and hold_out:
@@ -120,19 +131,19 @@ class GPTTask(TextTask, ParallelGPT):
         elif self.legacy_data and sources.kind(files[0]) == "tokens":
             found = [shards.raw(file, "<u2") for file in files]
         elif files and sources.kind(files[0]) == "tokens":
-            found = [shards.describe(file, self.token_dtype) for file in files]
+            found = [shards.describe(file, ours(self, "token_dtype")) for file in files]
         else:
-            found = tokens.text_bytes(files, self.text_field or "text")
+            found = tokens.text_bytes(files, ours(self, "text_field") or "text")
         first, last = tokens.windows(found, name, hold_out, self.seq_len, self.vocab_size)
         return first, last
 
     def build_model(self) -> nn.Module:
         from multinode.tasks.gpt import llama, model
 
-        if self.architecture == "llama":
+        if self.builds_llama:
             return llama.Llama(self.llama_config())
         sizes = self.vocab_size, self.seq_len, self.layers, self.heads, self.width
-        return model.GPT(*sizes, self.dropout, bool(self.bias))
+        return model.GPT(*sizes, self.dropout, self.bias is not False)
 
     def llama_config(self) -> dict[str, Any]:
         """By the names of transformers' config.json."""
@@ -155,7 +166,7 @@ class GPTTask(TextTask, ParallelGPT):
     def initialize(self, name: str, module: nn.Module) -> None:
         from multinode.tasks.gpt import llama, model
 
-        (llama if self.architecture == "llama" else model).initialize(name, module, self.layers)
+        (llama if self.builds_llama else model).initialize(name, module, self.layers)
 
     def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
         from torch.nn.functional import cross_entropy
@@ -163,7 +174,7 @@ class GPTTask(TextTask, ParallelGPT):
         from multinode.tasks import head
 
         inputs, targets = batch[:, :-1], batch[:, 1:].flatten()
-        output = getattr(model, "lm_head" if self.architecture == "llama" else "head", None)
+        output = getattr(model, "lm_head" if self.builds_llama else "head", None)
         if self.builds_ours and head.can_chunk(output, batch.device):
             return head.chunked_loss(output, lambda: model(inputs), targets)
         return cross_entropy(model(inputs).flatten(0, 1), targets)
@@ -173,21 +184,17 @@ class GPTTask(TextTask, ParallelGPT):
 
     def flops_per_token(self, parameters: int) -> float:
         # As in the PaLM paper: 6 for each weight that multiplies, and attention's two products.
-        looked_up = (
-            self.vocab_size * (not self.tie_embeddings) if self.architecture == "llama" else self.seq_len
-        )
+        looked_up = self.vocab_size * (not self.tie_embeddings) if self.builds_llama else self.seq_len
         return 6 * (parameters - looked_up * self.width) + 12 * self.layers * self.width * self.seq_len
 
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
         """A Llama becomes a folder for from_pretrained."""
         written = super().export(weights, path)
-        if self.architecture != "llama" or path.suffix == ".safetensors":
+        if not self.builds_llama or path.suffix == ".safetensors":
             return written
         config = self.llama_config() | {"bos_token_id": None, "eos_token_id": None}
-        if self.tokenizer:
-            tokenizer = need("transformers", "exporting a tokenizer").AutoTokenizer.from_pretrained(
-                self.tokenizer
-            )
+        if name := ours(self, "tokenizer"):
+            tokenizer = need("transformers", "exporting a tokenizer").AutoTokenizer.from_pretrained(name)
             tokenizer.save_pretrained(path)
             config |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
         (path / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -30,17 +30,15 @@ LLAMA_PLAN = {
 
 class ParallelGPT(TensorParallel, PipelineParallel):
     def tensor_plan(self: Any, model: Any) -> dict[str, Any]:
-        return LLAMA_PLAN if self.architecture == "llama" else GPT2_PLAN
+        return LLAMA_PLAN if self.builds_llama else GPT2_PLAN
 
     def tensor_divisors(self: Any, model: Any) -> dict[str, int]:
-        return {"--heads": self.heads} | (
-            {"--kv_heads": self.kv_heads} if self.architecture == "llama" else {}
-        )
+        return {"--heads": self.heads} | ({"--kv_heads": self.kv_heads} if self.builds_llama else {})
 
     def pipeline_modules(self: Any, model: Any) -> list[nn.Module]:
         from multinode.tasks.gpt.model import Embeddings
 
-        if self.architecture == "llama":
+        if self.builds_llama:
             return [model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head]
         return [Embeddings(model), *model.blocks, model.norm, model.head]
 

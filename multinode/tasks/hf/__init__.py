@@ -17,12 +17,13 @@ from multinode.errors import need
 from multinode.tasks import corpus, head, rows, sources
 from multinode.tasks.hf import chat, packing, parallel, pretrained
 from multinode.tasks.hooks import TensorParallel
-from multinode.tasks.loading import is_ours, overridden
+from multinode.tasks.loading import ours, overridden
 from multinode.tasks.text import TextTask
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()  # every rank would draw its own
 
+PADDING = packing.IGNORED  # for subclasses that make their own rows
 # Their loss is the plain cross-entropy of the output layer, which we can therefore compute in chunks.
 PLAIN_LOSS = ("gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
 
@@ -32,12 +33,16 @@ class HFTask(TextTask, TensorParallel):
     seq_len: int = flag(
         256, "tokens in a row; longer text makes more rows, and a longer chat is cut", at_least=2
     )
+    text_field: str = flag("text", "the column to train on, which may hold text or messages")
+    chat: bool = flag(False, "train on a row's chat columns even if it also has a `text`", later=True)
     pack: bool | None = flag(
-        None, "fill each row with several samples; by default for chats, and not for text"
+        None, "fill each row with several samples; by default for chats, and not for text", later=True
     )
-    lora_rank: int = flag(0, "train only LoRA adapters of this rank, on every linear layer", at_least=0)
+    lora_rank: int = flag(
+        0, "train only LoRA adapters of this rank, on every linear layer", at_least=0, later=True
+    )
     lora_alpha: float | None = flag(
-        None, "the adapters are scaled by alpha / rank; by default 2 x rank", above=0
+        None, "the adapters are scaled by alpha / rank; by default 2 x rank", above=0, later=True
     )
 
     pretrained = True
@@ -56,38 +61,23 @@ class HFTask(TextTask, TensorParallel):
         self.unchanged = not any(overridden(self, method) for method in ("build_model", "collate", "loss"))
         if os.path.isdir(folder := os.path.expanduser(self.model)):
             self.model = os.path.abspath(folder)  # so that the run resumes from anywhere
-        if self.lora_alpha and not self.lora_rank and is_ours(type(self), "lora_alpha"):
+        if ours(self, "lora_alpha") and not self.lora_rank:
             raise InputError("--lora_alpha applies only with --lora_rank")
-
-    @property
-    def adapters(self) -> int:
-        """A subclass with its own field of that name adds its adapters itself."""
-        return self.lora_rank if is_ours(type(self), "lora_rank") else 0
 
     def prepare(self) -> None:
         """Download and tokenize. After this, no rank needs the network."""
-        if self.adapters:
+        if ours(self, "lora_rank"):
             need("peft", "--lora_rank")
         self.find_sources()
-        self.fetch()
+        self.fetch_if_missing()
         self.preparing = True
         super().prepare()
         self.preparing = False
 
-    def fetch(self) -> None:
+    def fetch_if_missing(self) -> None:
         for local_files_only in (True, False):  # without internet, asking the Hub for news takes minutes
             try:
-                config = AutoConfig.from_pretrained(self.model, local_files_only=local_files_only)
-                if self.seq_len > (limit := getattr(config, "max_position_embeddings", self.seq_len)):
-                    raise InputError(
-                        f"--seq_len={self.seq_len} is more than the {limit} that {self.model} takes"
-                    )
-                tokenizer = AutoTokenizer.from_pretrained(self.model, local_files_only=local_files_only)
-                if not tokenizer.encode("a"):  # without its files, transformers makes an empty one
-                    raise OSError("it has no tokenizer.")
-                if not pretrained.weight_files(self.model, local_files_only):
-                    AutoModelForCausalLM.from_pretrained(self.model, local_files_only=local_files_only)
-                return
+                return self.fetch(local_files_only)
             except (OSError, ValueError) as error:
                 problem = str(error).splitlines()[0]
         raise InputError(
@@ -95,18 +85,28 @@ class HFTask(TextTask, TensorParallel):
             "with --dry_run on a login node first."
         )
 
+    def fetch(self, local_files_only: bool) -> None:
+        config = AutoConfig.from_pretrained(self.model, local_files_only=local_files_only)
+        if self.seq_len > (limit := getattr(config, "max_position_embeddings", self.seq_len)):
+            raise InputError(f"--seq_len={self.seq_len} is more than the {limit} that {self.model} takes")
+        if not AutoTokenizer.from_pretrained(self.model, local_files_only=local_files_only).encode("a"):
+            raise OSError("it has no tokenizer.")  # without its files, transformers makes an empty one
+        if not pretrained.weight_files(self.model, local_files_only):
+            AutoModelForCausalLM.from_pretrained(self.model, local_files_only=local_files_only)
+
     def tokenizer(self) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(self.model, local_files_only=True)
         tokenizer.chat_template = tokenizer.chat_template or chat.PLAIN_TEMPLATE
         return tokenizer
 
-    def read(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
+    def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
         tokenizer = self.tokenizer()
         vocabulary = zlib.crc32(
             repr([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template]).encode()
         )
         recipe = f"samples {self.model} {vocabulary} {self.text_field} {self.seq_len} {self.legacy_data}"
-        path = corpus.cached(files, recipe, functools.partial(self.tokenize, files, tokenizer))
+        recipe += f" {ours(self, 'chat')}"
+        path = corpus.cached(files, recipe, functools.partial(self.write_samples, files, tokenizer))
         counts = packing.read_counts(path)
         report = f"Of {counts.chats:,} chats, {counts.cut:,} were cut to --seq_len={self.seq_len}, and "
         report += f"{counts.dropped:,} were dropped since no token of an answer fits."
@@ -115,10 +115,16 @@ class HFTask(TextTask, TensorParallel):
                 f"--data: {name} is {'too short' if counts.samples or counts.chats else 'empty'}: training "
                 f"and validation each need a sample. {report if counts.chats else ''}"
             )
-        pack = bool(counts.chats) if self.pack is None else self.pack
+        pack = bool(counts.chats) if ours(self, "pack") is None else self.pack
         split = counts.samples * 9 // 10 if hold_out else counts.samples
+        if self.preparing:
+            self.mention_unused_chats(files)
+        if type(self) is not HFTask and not pack and not counts.chats:
+            # A subclass may slice or collate these itself, and release 0.1.0 gave it one padded array.
+            padded = packing.padded(path, self.seq_len)
+            return padded[:split], padded[split:]
         parts = range(split), range(split, counts.samples)
-        first, last = (packing.Samples(path, part, self.seq_len * pack) for part in parts)
+        first, last = (packing.Samples(path, part, self.seq_len if pack else None) for part in parts)
         if self.preparing and pack:
             self.check_packing()
             report += f" {counts.samples:,} samples are packed into {len(first) + len(last):,} rows."
@@ -126,7 +132,7 @@ class HFTask(TextTask, TensorParallel):
             print(f"{files[0].name}{' and others' if len(files) > 1 else ''}: {report}", flush=True)
         return first, last
 
-    def tokenize(self, files: list[Path], tokenizer: Any, path: Path) -> None:
+    def write_samples(self, files: list[Path], tokenizer: Any, path: Path) -> None:
         out, column = packing.Writer(path, self.seq_len), self.text_field or "text"
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         tables = rows.tabular(files, column)
@@ -140,11 +146,19 @@ class HFTask(TextTask, TensorParallel):
                     out.add_text(corpus.encode(tokenizer, text) + (end if whole else []))
             else:
                 for row in rows.read(file):
-                    if found := chat.conversation(row, self.text_field):
+                    if found := chat.conversation(row, column, ours(self, "chat")):
                         out.add_chat(*chat.encode(tokenizer, row, *found))
                     elif text := row.text(column):
                         out.add_text(corpus.encode(tokenizer, text) + end)
         out.close()
+
+    def mention_unused_chats(self, files: list[Path]) -> None:
+        if self.text_field != "text" or ours(self, "chat") or self.legacy_data:
+            return
+        for file in sorted(rows.tabular(files, "text"))[:1]:
+            row = next(rows.read(file), None)
+            if row and isinstance(row.columns.get("text"), str) and row.columns.keys() & chat.COLUMNS:
+                print(f"{file.name}: training on `text`. For the chat in its other columns, pass --chat.")
 
     def check_packing(self) -> None:
         def check(path: Path) -> None:
@@ -172,12 +186,10 @@ class HFTask(TextTask, TensorParallel):
                     self.model, dtype=torch.float32, local_files_only=True
                 )
             assert model
-            if not self.adapters:
+            if not (rank := ours(self, "lora_rank")):
                 return model
-            peft, alpha = need("peft", "--lora_rank"), self.lora_alpha or 2 * self.adapters
-            config = peft.LoraConfig(
-                "CAUSAL_LM", r=self.adapters, lora_alpha=alpha, target_modules="all-linear"
-            )
+            peft, alpha = need("peft", "--lora_rank"), ours(self, "lora_alpha") or 2 * rank
+            config = peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
             with warnings.catch_warnings(action="ignore"):  # that it has adapted to GPT-2's transposed layers
                 return peft.get_peft_model(model, config)
 
@@ -212,7 +224,7 @@ class HFTask(TextTask, TensorParallel):
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
         if path.suffix == ".safetensors":
             return super().export(weights, path)
-        self.fetch()
+        self.fetch_if_missing()
         model = self.build_model()
         model.load_state_dict(weights)
         return self.export_model(model, path)

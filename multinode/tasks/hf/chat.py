@@ -15,14 +15,17 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
+COLUMNS = {"messages", "conversations", "prompt", "instruction"}
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def conversation(row: Row, column: str | None) -> tuple[list[Message], int] | None:
+def conversation(row: Row, column: str, prefer_chat: bool) -> tuple[list[Message], int] | None:
     """The row's messages, and how many of the first are only a prompt. None for a row of plain text."""
     has = {name for name, value in row.columns.items() if value is not None}
-    if column:
-        return (messages(row, column), 0) if isinstance(row.columns.get(column), list) else None
+    if isinstance(row.columns.get(column), list):
+        return messages(row, column), 0
+    if column != "text" or ("text" in has and not prefer_chat):
+        return None
     if found := has & {"messages", "conversations"}:
         return messages(row, max(found)), 0
     if "prompt" in has and ("completion" in has or "text" not in has):
