@@ -134,6 +134,7 @@ def test_state_per_rank_resumes_only_on_as_many(loop):
         ("checkpoints.restore({'model': model, 'args': job.watchdog.status})", "cannot save 'args'"),
         ("checkpoints.restore({'sgd': torch.optim.SGD(model.parameters())})", "in no module of the state"),
         ("[checkpoints.save(step, {'model': model}) for step in (2, 1)]", "has step 2 already"),
+        ("checkpoints.restore({'sgd': torch.optim.SGD(model.parameters()).state_dict()})", "itself"),
     ],
 )
 def test_state_that_would_be_lost_is_refused(loop, code, message):
@@ -159,3 +160,34 @@ def test_two_optimizers_each_get_their_own_counters_back(loop):
     """
     loop(1, code).ok()
     assert "Resuming from step 1" in loop(1, code).ok().log
+
+
+@pytest.mark.quick
+def test_lists_and_dictionaries_are_restored_in_place(loop):
+    code = """
+    ema, losses, seen = [weight.detach().clone() for weight in model.parameters()], [], set()
+    first = ema[0]
+    state = {"weights": model.state_dict(), "ema": ema, "more": {"losses": losses, "seen": seen}}
+    if checkpoints.restore(state):
+        assert (first == 3).all() and (model[0].bias == 4).all() and (losses, seen) == ([0.5], {7})
+    else:
+        first.fill_(3), model[0].bias.detach().fill_(4), losses.append(0.5), seen.add(7)
+    checkpoints.save(1, state)
+    job.finish()
+    """
+    loop(1, code).ok()
+    assert "Resuming from step 1" in loop(1, code).ok().log
+
+
+@pytest.mark.quick
+def test_a_second_loop_after_a_signal_counts_no_steps_that_never_ran(loop, run):
+    code = """
+    import signal
+    for first, last in ((0, 6), (6, 12)):
+        for step in job.steps(first, last):
+            if step == 2:
+                signal.raise_signal(signal.SIGTERM)
+    checkpoints.save(job.step, {"model": model})
+    job.finish()
+    """
+    assert "Stopped at step 3," in loop(1, code).ok().log and steps_saved(run) == [3]

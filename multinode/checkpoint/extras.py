@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from multinode.checkpoint.state import OptimizerState, PerRank, Sharded, State, Weights
@@ -45,7 +46,7 @@ def dump(value: Any) -> Any:
 
 def is_data(setting: Any) -> bool:
     """A setting that is code, such as a function, is not saved. The script sets it again when it resumes."""
-    plain = torch.Tensor | np.generic | int | float | str | torch.dtype | None
+    plain = Tensor | np.generic | int | float | str | torch.dtype | None
     return all(isinstance(leaf, plain) for leaf in tree_leaves(setting))
 
 
@@ -108,18 +109,51 @@ def restore(
             raise InputError(f"{folder} has no '{entry}'. Add a new entry to the state after restore().")
         elif hasattr(target, "load_state_dict"):
             target.load_state_dict(saved[entry])
-        elif isinstance(target, dict):
-            target.clear()
-            target.update(saved[entry])
-        elif target is not None or saved[entry] is not None:
-            state[entry] = PerRank(saved[entry]) if isinstance(value, PerRank) else saved[entry]
+        else:
+            loaded = load_into(target, saved[entry])
+            state[entry] = PerRank(loaded) if isinstance(value, PerRank) else loaded
+
+
+def load_into(target: Any, saved: Any) -> Any:
+    """Change lists, dictionaries, sets and tensors in place, since the script has its own names for them."""
+    if isinstance(target, Tensor) and isinstance(saved, Tensor):
+        if target.shape != saved.shape:
+            return saved.to(target.device)
+        target.detach().copy_(saved)
+    elif isinstance(target, dict) and isinstance(saved, dict):
+        loaded = {key: load_into(target.get(key), item) for key, item in saved.items()}
+        target.clear()
+        target.update(loaded)
+    elif isinstance(target, list | tuple) and isinstance(saved, type(target)):
+        items = [*map(load_into, target, saved), *saved[len(target) :]]
+        if isinstance(target, tuple):
+            return tuple(items)
+        target[:] = items
+    elif isinstance(target, set) and isinstance(saved, set):
+        target.clear()
+        target.update(saved)
+    else:
+        return saved
+    return target
+
+
+def refuse_copies(entry: str, value: Any) -> None:
+    """What state_dict() returns suits torch.save(), but loading into it may not reach the live object."""
+    if isinstance(value, dict | list | tuple):
+        is_optimizers = isinstance(value, dict) and value.keys() == {"state", "param_groups"}
+        if is_optimizers or any(isinstance(leaf, DTensor) for leaf in tree_leaves(value)):
+            raise InputError(
+                f"cannot save '{entry}', which holds an optimizer's state_dict() or sharded tensors. Put the "
+                "optimizer or the module itself in the state."
+            )
 
 
 def set_param_groups(optimizer: OptimizerState, saved: list[dict[str, Any]] | None) -> None:
     if saved and len(saved) != len(optimizer.param_groups):
         raise InputError(
             f"the checkpoint's optimizer has {len(saved)} parameter groups, and this one has "
-            f"{len(optimizer.param_groups)}. To keep today's settings, restore with param_groups=False."
+            f"{len(optimizer.param_groups)}. Make the same groups before resuming. In your own loop, "
+            "param_groups=False keeps the present settings."
         )
     for group, settings in zip(optimizer.param_groups, saved or [], strict=False):
         group.update(settings)

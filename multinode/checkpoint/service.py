@@ -101,6 +101,8 @@ class Checkpoints:
         With param_groups=False, optimizers keep the learning rates and other settings that they have now.
         """
         job, entries = self.job, sharded_entries(state)
+        for entry, value in state.items():
+            extras.refuse_copies(entry, value)
         if job.rank == 0:  # what cannot be saved is refused now, and not at the first save
             extras.files({key: v for key, v in state.items() if not isinstance(v, PerRank)}, entries, 0)
         path = self.latest()

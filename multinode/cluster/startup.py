@@ -216,7 +216,9 @@ class Job:
 
     def steps(self, done: int, last: int) -> Iterator[int]:
         """The steps from done + 1 to last. After a signal, it ends early, at the same step on every rank."""
-        self.step, self.last = done, last
+        self.last = last
+        if not self.interrupted:  # if a signal has ended an earlier loop, the steps up to `done` never ran
+            self.step = done
         try:
             while not self.stopping:
                 self.begin_step(self.step + 1, slow=self.step == done)

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, WeightAveraging
 
 from multinode.checkpoint import Checkpoints, extras, replicas
 from multinode.checkpoint.state import sharded_entries, trained_chunks
 from multinode.cluster import signals
 from multinode.errors import InputError
 from multinode.files import replacing, writing
-from multinode.lightning import position
+from multinode.lightning import position, resuming
 from multinode.lightning.strategy import Portable
 
 STOCK = "lightning.ckpt"  # what a strategy of Lightning's own writes inside step_<n>
@@ -39,6 +39,8 @@ class Autosave(L.Callback):
         self.done = 0  # steps
         self.rates: list[list[float]] = []  # of each optimizer's groups, after a resumed step's validation
         self.between_steps, self.unvalidated, self.validated, self.resumed = True, False, False, False
+        self.epoch_end_first = False  # whether this job begins with the end of the epoch that was saved
+        self.monitored: dict[str, float] = {}  # Lightning's callback_metrics at the last save
 
     def latest(self) -> Path | None:
         """For ckpt_path."""
@@ -50,6 +52,7 @@ class Autosave(L.Callback):
         job.mark("setting up", slow=True)
         # As the last callback, this one saves what the others have done in the same hook.
         trainer.callbacks = [*(other for other in trainer.callbacks if other is not self), self]  # type: ignore[attr-defined]
+        position.after_each_batch(trainer, lambda: self.after_batch(trainer))
         sampler = getattr(strategy, "distributed_sampler_kwargs", None) or {"num_replicas": 1}
         counted = job.world_size if hasattr(strategy, "device_mesh") else sampler["num_replicas"]
         if (trainer.world_size, counted) != (job.world_size,) * 2:
@@ -66,7 +69,10 @@ class Autosave(L.Callback):
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"unvalidated": self.unvalidated}
+        return {"unvalidated": self.unvalidated, "monitored": self.monitored}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.monitored = state.get("monitored", {})
 
     def on_save_checkpoint(self, *_: Any) -> None:
         self.job.watchdog.status.slow = True  # ModelCheckpoint's saves too may take longer than the timeout
@@ -81,11 +87,24 @@ class Autosave(L.Callback):
         if self.job.saved and folder == self.job.saved[1]:
             self.checkpoints.last_saved = checkpoint["global_step"]
         self.job.say(f"Resuming from step {checkpoint['global_step']}.")
+        self.job.step = self.job.last = checkpoint["global_step"]  # for a run that has nothing left to train
+        loop, later = checkpoint["loops"]["fit_loop"], {}
         if (folder / VALIDATED).exists():
-            checkpoint.update(extras.read(folder / VALIDATED))
-            self.rates = checkpoint["rates"]
-        if self.must_validate_first(checkpoint, (folder / VALIDATED).exists()):
-            position.validate_first(checkpoint["loops"]["fit_loop"])
+            later = extras.read(folder / VALIDATED)
+        if position.epoch_end_follows(loop):
+            if later and resuming.is_over(trainer, checkpoint | later):
+                position.complete_epoch(loop)
+            else:  # the epoch's end runs again, since its hooks may change what only a checkpoint holds
+                later, self.epoch_end_first = {}, True
+                position.complete_batch(loop)
+        checkpoint.update(later)
+        self.rates = later.get("rates", [])
+        resuming.keep_best_checkpoints(trainer, checkpoint)
+        if resuming.stopped_early(trainer, checkpoint):
+            self.job.say("EarlyStopping has ended this run. To train on, take it out of the callbacks.")
+            trainer.should_stop = True
+        elif self.must_validate_first(checkpoint, bool(later)):
+            position.validate_first(loop)
             self.unvalidated = True
 
     def must_validate_first(self, checkpoint: dict[str, Any], validated: bool) -> bool:
@@ -116,6 +135,14 @@ class Autosave(L.Callback):
         if self.resumed:
             position.skip_trained_batches(trainer)
             position.set_plateau_rates(trainer, self.rates)
+            position.set_monitored_values(trainer, self.monitored)
+            if self.epoch_end_first and not self.unvalidated:
+                position.end_epoch_first(trainer)
+            for other in trainer.callbacks:  # type: ignore[attr-defined]
+                if isinstance(
+                    other, GradientAccumulationScheduler
+                ):  # Lightning skips this in a resumed epoch
+                    other.on_train_epoch_start(trainer)
         if isinstance(trainer.strategy, Portable) and not self.resumed:
             self.checkpoints.reserve(trainer.strategy.state)
         job.mark("loading data", self.done + 1, slow=True)
@@ -133,7 +160,7 @@ class Autosave(L.Callback):
     def on_before_optimizer_step(self, *_: Any) -> None:
         self.job.mark("optimizer")
 
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+    def after_batch(self, trainer: L.Trainer) -> None:
         if trainer.global_step == self.done:  # gradients are still being accumulated
             return
         job, before = self.job, self.done
@@ -150,6 +177,10 @@ class Autosave(L.Callback):
         if job.interrupted and job.out_of_time():
             self.leave(trainer)
         job.mark("loading data", slow=trainer.is_last_batch)  # the end of an epoch has hooks of its own
+
+    def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        position.forget_restart(trainer)
+        self.validated |= trainer.is_last_batch  # callbacks learn from an epoch's end as from a validation
 
     def on_validation_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.job.mark("validating", slow=True)
@@ -189,6 +220,7 @@ class Autosave(L.Callback):
         strategy = trainer.strategy
         if self.done in (0, self.checkpoints.last_saved):
             return
+        self.monitored = position.monitored_values(trainer)
         if isinstance(strategy, Portable):
             strategy.saving = self.checkpoints, self.done
             trainer.save_checkpoint(self.checkpoints.folder.at(self.done), weights_only=False)
@@ -202,6 +234,7 @@ class Autosave(L.Callback):
         validated, self.validated = self.validated, False
         if not validated or self.checkpoints.last_saved != self.done:
             return
+        self.monitored = {name: float(v) for name, v in trainer.callback_metrics.items() if v.numel() == 1}
         callbacks = {other.state_key: other.state_dict() for other in trainer.callbacks}  # type: ignore[attr-defined]
         changed = {
             "callbacks": {key: state for key, state in callbacks.items() if state},

@@ -1,10 +1,12 @@
 """Where a Trainer stands in its loops and in its data. This file knows the private layout of that state."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import lightning as L
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset
 
 STAGES = ("ready", "started", "processed", "completed")
@@ -49,31 +51,82 @@ def validation_follows(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
 
 
-def validate_first(fit_loop: dict[str, Any]) -> None:
-    """Describe the state as that of a validation which was cut short, which Lightning then runs again."""
+def complete_batch(fit_loop: dict[str, Any]) -> None:
     for counts in (fit_loop["epoch_loop.batch_progress"][span] for span in ("total", "current")):
         counts["completed"] = counts["processed"]
+
+
+def complete_epoch(fit_loop: dict[str, Any]) -> None:
+    for counts in fit_loop["epoch_progress"].values():
+        counts["completed"] = counts["processed"] = counts["started"]
+
+
+def validate_first(fit_loop: dict[str, Any]) -> None:
+    """Describe the state as that of a validation which was cut short, which Lightning then runs again."""
+    complete_batch(fit_loop)
     progress = counters(1, 1, 0, 0) | {"is_last_batch": False}
     fit_loop["epoch_loop.val_loop.batch_progress"] = progress
 
 
+def epoch_end_follows(fit_loop: dict[str, Any]) -> bool:
+    """Whether this state was saved after an epoch's last batch, and before the hooks of that epoch's end."""
+    epochs = fit_loop["epoch_progress"]["total"]
+    return fit_loop["epoch_loop.batch_progress"]["is_last_batch"] and epochs["processed"] < epochs["started"]
+
+
+def end_epoch_first(trainer: Any) -> None:
+    """Go on at the end of the last batch. Lightning would skip that epoch's end, and miscount the epochs."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.val_loop.restarting = False
+    loop.advance = lambda fetcher: vars(loop).pop("advance")  # once, it trains on nothing
+
+
+def forget_restart(trainer: Any) -> None:
+    """At the end of an epoch that it has resumed, Lightning would not step ReduceLROnPlateau."""
+    trainer.fit_loop._restarting = False
+
+
+def monitored_values(trainer: Any) -> dict[str, float]:
+    """What callbacks can monitor. Lightning saves none of it, so EarlyStopping would miss it on resuming."""
+    values = dict(trainer._logger_connector._callback_metrics)
+    if trainer.is_last_batch:  # the epoch's means are complete, but Lightning has not computed them yet
+        values |= trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"]
+    return {name: float(value) for name, value in values.items() if value.numel() == 1}
+
+
+def set_monitored_values(trainer: Any, values: dict[str, float]) -> None:
+    device = trainer.strategy.root_device
+    trainer.callback_metrics.update({name: torch.tensor(v, device=device) for name, v in values.items()})
+
+
+def after_each_batch(trainer: Any, work: Callable[[], None]) -> None:
+    """A callback's on_train_batch_end() runs before the module's, which may still update an EMA."""
+    connector = trainer._logger_connector
+
+    def end_batch() -> None:
+        if trainer.training:
+            work()
+        type(connector).on_batch_end(connector)
+
+    connector.on_batch_end = end_batch
+
+
 def set_plateau_rates(trainer: L.Trainer, rates: list[list[float]]) -> None:
     """ReduceLROnPlateau changes the rates after a validation, and so after that step was saved."""
-    if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+    if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs):
         for optimizer, own in zip(trainer.optimizers, rates, strict=False):
             for group, rate in zip(optimizer.param_groups, own, strict=False):
                 group["lr"] = rate
 
 
 class Skipping:
-    """A batch sampler that leaves out its first batches, once."""
+    """A batch sampler that leaves out its first batches."""
 
     def __init__(self, batches: Any, skip: int) -> None:
         self.batches, self.skip = batches, skip
 
     def __iter__(self) -> Iterator[Any]:
-        skip, self.skip = self.skip, 0
-        yield from itertools.islice(self.batches, skip, None)
+        return itertools.islice(self.batches, self.skip, None)
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -101,3 +154,5 @@ def skip_trained_batches(trainer: Any) -> None:
         vars(loader).update(batch_sampler=Skipping(loader.batch_sampler, skip), _iterator=None)
     if plain:
         iter(loop._data_fetcher)
+    for loader in plain:  # later epochs, and a validation on the same loader, get all batches
+        vars(loader)["batch_sampler"].skip = 0

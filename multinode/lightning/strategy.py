@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import lightning as L
 import torch
+from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from multinode.checkpoint import Checkpoints, extras, load, manifest, replicas
-from multinode.checkpoint.state import OptimizerState, State, sharded_entries, trained_chunks
+from multinode.checkpoint.state import State, sharded_entries, trained_chunks
 from multinode.cluster.startup import Job
 from multinode.errors import InputError
 from multinode.lightning import position
@@ -26,6 +28,7 @@ class Portable(ParallelStrategy):
 
     grad_norm: Tensor  # of all ranks' gradient before clipping; known once the optimizer has stepped
     restore_checkpoint_after_setup = True  # shards are loaded in place, so they must exist
+    shards_weights = False
 
     def __init__(self, job: Job, **options: Any) -> None:
         super().__init__(**options)
@@ -46,6 +49,21 @@ class Portable(ParallelStrategy):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.job.world_size, "rank": self.job.rank}  # nodes may be unequal
+
+    def connect(self, model: L.LightningModule) -> None:
+        super().connect(model)
+        for callback in model.trainer.callbacks:  # type: ignore[attr-defined]
+            name = type(callback).__name__
+            if isinstance(callback, BaseFinetuning):
+                raise InputError(
+                    f"{name} adds parameter groups during training, which our strategies cannot resume. "
+                    'Use one of Lightning\'s own, such as strategy="ddp".'
+                )
+            if self.shards_weights and isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+                raise InputError(
+                    f"{name} copies the model, which FSDP and ZeRO-3 have sharded. Use ddp, or in "
+                    "lightning_train.py pass --ema."
+                )
 
     def materialize(self, model: Any) -> None:
         """Give a TaskModule its weights. Call this from configure_model()."""
@@ -153,11 +171,6 @@ class Portable(ParallelStrategy):
         # Most schedulers go on from the optimizer's last rate. One that follows from the step alone does not,
         # and lets a resumed run change its settings.
         settings = "trainer" in saved and not any(getattr(s, "follows_step", False) for s in schedulers)
-        settings &= all(
-            len(saved.get(key, ())) == len(value.param_groups)
-            for key, value in entries.items()
-            if isinstance(value, OptimizerState)
-        )
         extras.restore(state, entries, path, self.job.rank, self.job.world_size, param_groups=settings)
         checkpoint = saved.get("trainer") or position.plain_checkpoint(step, len(schedulers))
         weights = module.state_dict()

@@ -106,6 +106,9 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
             checkpoint["loops"]["fit_loop"] = position.fit_loop_after(step, self.run.accumulation)
         super().on_load_checkpoint(trainer, module, checkpoint)
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restored, the last job's logged values would be written to metrics.jsonl again."""
+
     def must_validate_first(self, checkpoint: dict[str, Any], validated: bool) -> bool:
         return self.run.validate_first or super().must_validate_first(checkpoint, validated)
 
@@ -119,10 +122,10 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
         trainer.val_check_batch = self.interval
         super().on_train_batch_start(trainer, *arguments)
 
-    def on_train_batch_end(self, trainer: L.Trainer, *arguments: Any) -> None:
+    def after_batch(self, trainer: L.Trainer) -> None:
         if self.run.ema and trainer.global_step > self.done:
             self.run.ema.update()
-        super().on_train_batch_end(trainer, *arguments)
+        super().after_batch(trainer)
 
     def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         super().on_validation_end(trainer, module)

@@ -44,6 +44,7 @@ class Strategy(Portable, DeepSpeedStrategy):
         )
         super().__init__(job, config=self.settings)
         self.engine: Any = None
+        self.shards_weights = self.settings[zero.ZERO]["stage"] == 3
 
     def setup_environment(self) -> None:
         DDPStrategy.setup_environment(self)  # past DeepSpeedStrategy's, which refuses CPUs

@@ -19,6 +19,8 @@ from multinode.tasks.weights import separate_blocks
 
 
 class Strategy(Portable, ModelParallelStrategy):
+    shards_weights = True
+
     def __init__(
         self,
         job: Job,
