@@ -16,7 +16,7 @@ that finishes, or stops on request, exits with 0.
 
 The command line beats `--config`, which beats a resumed run's own flags, which beat the defaults. A config
 file has one `name: value` per line, like those in `configs/runs/`. Relative paths start at the working
-folder. A config file that is empty, or larger than 1 MB, is refused.
+folder. A config file larger than 1 MB is refused.
 
 | When a run is resumed | Flags |
 |---|---|

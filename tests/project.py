@@ -23,6 +23,7 @@ CASE, (FAULT, STEP) = OPTIONS["case"], OPTIONS.get("fault", "none:99").split(":"
 class Module(L.LightningModule):
     def __init__(self):
         super().__init__()
+        self.outputs = []
         self.net = torch.nn.Linear(3, 1)
         self.register_buffer("average", torch.zeros(()))
         self.register_buffer("epochs", torch.zeros(()))
@@ -39,6 +40,9 @@ class Module(L.LightningModule):
     def training_step(self, x):
         loss = (self.net(x) - 1).square().mean()
         self.log("train_loss", 5.0 + self.current_epoch, on_step=False, on_epoch=True, batch_size=1)
+        self.log("step_loss", loss.detach(), batch_size=1)
+        self.trainer.callback_metrics["own"] = 0.5
+        self.outputs.append(loss.detach())
         self.note("batch", loss.detach(), self.average, self.epochs)
         return loss
 
@@ -50,7 +54,9 @@ class Module(L.LightningModule):
 
     def on_train_epoch_end(self):
         self.epochs += 1
-        self.note("epoch", self.trainer.callback_metrics["train_loss"])
+        self.note("epoch", *(self.trainer.callback_metrics[name] for name in ("train_loss", "step_loss")))
+        if CASE == "outputs":
+            self.log("mean", torch.stack(self.outputs).mean())
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), lr=0.02)
@@ -64,6 +70,9 @@ best = callbacks.ModelCheckpoint(monitor="train_loss")
 own = {
     "early stop": [callbacks.EarlyStopping("train_loss", patience=1)],
     "accumulation": [callbacks.GradientAccumulationScheduler({1: 2})],
+    "finder": [
+        callbacks.LearningRateFinder(num_training_steps=20, early_stop_threshold=None, update_attr=False)
+    ],
     "averaging": [callbacks.EMAWeightAveraging()],
     "unfreezing": [callbacks.BackboneFinetuning()],
 }.get(CASE, [])

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import ROOT, Forked, beyond, need_strategy
+from harness import ROOT, Forked, beyond, need_strategy, steps_saved
 
 CASES = ["validation", "no validation", "frequent validation", "early stop", "accumulation"]
 
@@ -37,6 +37,16 @@ def test_a_stop_after_every_step_changes_nothing(project, case, fault, strategy)
     again = project(case=case, strategy=strategy).ok().log
     assert "note" not in again and f"Finished at step {last}" in again, again
     assert_same(log + again, unbroken)
+
+
+def test_a_hook_that_stacks_the_epochs_outputs_does_not_prevent_a_resume(project):
+    project(case="outputs", epochs=1).ok()
+    log = project(case="outputs").ok().log
+    assert log.count("Warning: Module.on_train_epoch_end() is left out") == 1 and "Finished at step 9" in log
+
+
+def test_the_learning_rate_finders_steps_are_not_saved(project, run):
+    assert "Finished at step 9" in project(case="finder").ok().log and steps_saved(run) == [8, 9]
 
 
 @pytest.mark.parametrize("case", ["validation", beyond("no validation")])

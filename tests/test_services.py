@@ -168,10 +168,13 @@ def test_lists_and_dictionaries_are_restored_in_place(loop):
     ema, losses, seen = [weight.detach().clone() for weight in model.parameters()], [], set()
     first = ema[0]
     state = {"weights": model.state_dict(), "ema": ema, "more": {"losses": losses, "seen": seen}}
+    state["later"] = {"weights": model.state_dict(), "score": torch.tensor(0)}  # two placeholders
     if checkpoints.restore(state):
+        assert state["later"]["score"] == 0.5 and (state["later"]["weights"]["0.bias"] == 9).all()
         assert (first == 3).all() and (model[0].bias == 4).all() and (losses, seen) == ([0.5], {7})
     else:
         first.fill_(3), model[0].bias.detach().fill_(4), losses.append(0.5), seen.add(7)
+        state["later"] = {"weights": {"0.bias": torch.full((5,), 9.0)}, "score": torch.tensor(0.5)}
     checkpoints.save(1, state)
     job.finish()
     """

@@ -95,6 +95,7 @@ def restore(
                 "State that is kept per rank resumes only on as many ranks as saved it."
             )
         saved |= read(folder / f"rank_{rank}.pt")
+    filled = {chunk.tensor.data_ptr() for value in entries.values() for chunk in value.chunks()}
     for entry, value in state.items():
         target = value.value if isinstance(value, PerRank) else entries.get(entry, value)
         if isinstance(target, OptimizerState):
@@ -110,22 +111,32 @@ def restore(
         elif hasattr(target, "load_state_dict"):
             target.load_state_dict(saved[entry])
         else:
-            loaded = load_into(target, saved[entry])
+            loaded = load_into(target, saved[entry], filled)
             state[entry] = PerRank(loaded) if isinstance(value, PerRank) else loaded
 
 
-def load_into(target: Any, saved: Any) -> Any:
-    """Change lists, dictionaries, sets and tensors in place, since the script has its own names for them."""
-    if isinstance(target, Tensor) and isinstance(saved, Tensor):
-        if target.shape != saved.shape:
+def load_into(target: Any, saved: Any, filled: set[int]) -> Any:
+    """Change lists, dictionaries, sets and tensors in place, since the script has its own names for them.
+
+    `filled` has the addresses that hold restored values already. A placeholder that shares one is replaced.
+    """
+    is_tensor = isinstance(target, Tensor) and isinstance(saved, Tensor)
+    address = target.data_ptr() if is_tensor else id(target)
+    taken = address in filled
+    filled.add(address)
+    if is_tensor:
+        if taken or (target.shape, target.dtype) != (saved.shape, saved.dtype):
             return saved.to(target.device)
         target.detach().copy_(saved)
+    elif taken:
+        return saved
     elif isinstance(target, dict) and isinstance(saved, dict):
-        loaded = {key: load_into(target.get(key), item) for key, item in saved.items()}
+        loaded = {key: load_into(target.get(key), item, filled) for key, item in saved.items()}
         target.clear()
         target.update(loaded)
     elif isinstance(target, list | tuple) and isinstance(saved, type(target)):
-        items = [*map(load_into, target, saved), *saved[len(target) :]]
+        items = [load_into(old, new, filled) for old, new in zip(target, saved, strict=False)]
+        items += saved[len(target) :]
         if isinstance(target, tuple):
             return tuple(items)
         target[:] = items

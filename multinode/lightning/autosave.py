@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, WeightAveraging
+from lightning.pytorch.callbacks import WeightAveraging
 
 from multinode.checkpoint import Checkpoints, extras, replicas
 from multinode.checkpoint.state import sharded_entries, trained_chunks
@@ -39,6 +39,7 @@ class Autosave(L.Callback):
         self.done = 0  # steps
         self.rates: list[list[float]] = []  # of each optimizer's groups, after a resumed step's validation
         self.between_steps, self.unvalidated, self.validated, self.resumed = True, False, False, False
+        self.in_resumed_epoch = False  # of a checkpoint of ours, which has the monitored values
         self.epoch_end_first = False  # whether this job begins with the end of the epoch that was saved
         self.monitored: dict[str, float] = {}  # Lightning's callback_metrics at the last save
 
@@ -52,7 +53,7 @@ class Autosave(L.Callback):
         job.mark("setting up", slow=True)
         # As the last callback, this one saves what the others have done in the same hook.
         trainer.callbacks = [*(other for other in trainer.callbacks if other is not self), self]  # type: ignore[attr-defined]
-        position.after_each_batch(trainer, lambda: self.after_batch(trainer))
+        position.after_each_batch(trainer, self)
         sampler = getattr(strategy, "distributed_sampler_kwargs", None) or {"num_replicas": 1}
         counted = job.world_size if hasattr(strategy, "device_mesh") else sampler["num_replicas"]
         if (trainer.world_size, counted) != (job.world_size,) * 2:
@@ -88,6 +89,7 @@ class Autosave(L.Callback):
             self.checkpoints.last_saved = checkpoint["global_step"]
         self.job.say(f"Resuming from step {checkpoint['global_step']}.")
         self.job.step = self.job.last = checkpoint["global_step"]  # for a run that has nothing left to train
+        self.in_resumed_epoch = True
         loop, later = checkpoint["loops"]["fit_loop"], {}
         if (folder / VALIDATED).exists():
             later = extras.read(folder / VALIDATED)
@@ -133,19 +135,23 @@ class Autosave(L.Callback):
             )
         job.last = trainer.max_steps if trainer.max_steps > 0 else float("inf")
         if self.resumed:
-            position.skip_trained_batches(trainer)
-            position.set_plateau_rates(trainer, self.rates)
-            position.set_monitored_values(trainer, self.monitored)
-            if self.epoch_end_first and not self.unvalidated:
-                position.end_epoch_first(trainer)
-            for other in trainer.callbacks:  # type: ignore[attr-defined]
-                if isinstance(
-                    other, GradientAccumulationScheduler
-                ):  # Lightning skips this in a resumed epoch
-                    other.on_train_epoch_start(trainer)
-        if isinstance(trainer.strategy, Portable) and not self.resumed:
+            self.resume(trainer)
+        elif isinstance(trainer.strategy, Portable):
             self.checkpoints.reserve(trainer.strategy.state)
         job.mark("loading data", self.done + 1, slow=True)
+
+    def resume(self, trainer: Any) -> None:
+        """Put back what Lightning's own checkpoint leaves out."""
+        position.skip_trained_batches(trainer)
+        position.set_plateau_rates(trainer, self.rates)
+        resuming.set_accumulation(trainer)
+        if self.in_resumed_epoch:
+            position.set_monitored_values(trainer, self.monitored)
+        if self.epoch_end_first:
+            resuming.allow_lost_outputs(trainer, self.job.say)
+            if not self.unvalidated:
+                position.end_epoch_first(trainer)
+        self.resumed = self.epoch_end_first = False  # fit() may be called again
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         if self.between_steps:
@@ -179,7 +185,9 @@ class Autosave(L.Callback):
         job.mark("loading data", slow=trainer.is_last_batch)  # the end of an epoch has hooks of its own
 
     def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        position.forget_restart(trainer)
+        if self.in_resumed_epoch:
+            position.forget_restart(trainer)
+        self.in_resumed_epoch = False
         self.validated |= trainer.is_last_batch  # callbacks learn from an epoch's end as from a validation
 
     def on_validation_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
@@ -234,7 +242,7 @@ class Autosave(L.Callback):
         validated, self.validated = self.validated, False
         if not validated or self.checkpoints.last_saved != self.done:
             return
-        self.monitored = {name: float(v) for name, v in trainer.callback_metrics.items() if v.numel() == 1}
+        self.monitored = position.numbers_among(trainer.callback_metrics)
         callbacks = {other.state_key: other.state_dict() for other in trainer.callbacks}  # type: ignore[attr-defined]
         changed = {
             "callbacks": {key: state for key, state in callbacks.items() if state},

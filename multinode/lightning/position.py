@@ -1,7 +1,7 @@
 """Where a Trainer stands in its loops and in its data. This file knows the private layout of that state."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import lightning as L
@@ -91,7 +91,15 @@ def monitored_values(trainer: Any) -> dict[str, float]:
     values = dict(trainer._logger_connector._callback_metrics)
     if trainer.is_last_batch:  # the epoch's means are complete, but Lightning has not computed them yet
         values |= trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"]
-    return {name: float(value) for name, value in values.items() if value.numel() == 1}
+    return numbers_among(values)
+
+
+def numbers_among(values: dict[str, Any]) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in values.items()
+        if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+    }
 
 
 def set_monitored_values(trainer: Any, values: dict[str, float]) -> None:
@@ -99,14 +107,14 @@ def set_monitored_values(trainer: Any, values: dict[str, float]) -> None:
     trainer.callback_metrics.update({name: torch.tensor(v, device=device) for name, v in values.items()})
 
 
-def after_each_batch(trainer: Any, work: Callable[[], None]) -> None:
-    """A callback's on_train_batch_end() runs before the module's, which may still update an EMA."""
+def after_each_batch(trainer: Any, callback: Any) -> None:
+    """Call its after_batch(). on_train_batch_end() would precede the module's, which may update an EMA."""
     connector = trainer._logger_connector
 
     def end_batch() -> None:
-        if trainer.training:
-            work()
         type(connector).on_batch_end(connector)
+        if trainer.training and callback in trainer.callbacks:  # the learning rate finder takes callbacks out
+            callback.after_batch(trainer)
 
     connector.on_batch_end = end_batch
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import ParallelStrategy
@@ -50,9 +49,13 @@ class Portable(ParallelStrategy):
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.job.world_size, "rank": self.job.rank}  # nodes may be unequal
 
-    def connect(self, model: L.LightningModule) -> None:
-        super().connect(model)
-        for callback in model.trainer.callbacks:  # type: ignore[attr-defined]
+    def setup_environment(self) -> None:
+        self.refuse_callbacks()
+        super().setup_environment()
+
+    def refuse_callbacks(self) -> None:
+        assert self.lightning_module
+        for callback in self.lightning_module.trainer.callbacks:  # type: ignore[attr-defined]
             name = type(callback).__name__
             if isinstance(callback, BaseFinetuning):
                 raise InputError(

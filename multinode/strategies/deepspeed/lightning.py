@@ -47,6 +47,7 @@ class Strategy(Portable, DeepSpeedStrategy):
         self.shards_weights = self.settings[zero.ZERO]["stage"] == 3
 
     def setup_environment(self) -> None:
+        self.refuse_callbacks()
         DDPStrategy.setup_environment(self)  # past DeepSpeedStrategy's, which refuses CPUs
         precision = self.precision_plugin.precision
         if precision not in ("32-true", "bf16-mixed"):
