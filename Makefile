@@ -49,4 +49,4 @@ lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	$(SITE) .venv/bin/mypy
-	.venv/bin/shellcheck .ci/run tests/minicluster $$(git ls-files '*.sh')
+	.venv/bin/shellcheck .ci/run tests/support/minicluster $$(git ls-files '*.sh')

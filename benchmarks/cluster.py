@@ -1,4 +1,4 @@
-"""Two nodes of tests/minicluster, for the benchmarks. It needs root and Slurm's packages."""
+"""Two nodes of tests/support/minicluster, for the benchmarks. It needs root and Slurm's packages."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.timing import ROOT
 
-MINICLUSTER = str(ROOT / "tests/minicluster")
+MINICLUSTER = str(ROOT / "tests/support/minicluster")
 
 
 @contextmanager

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.timing import ROOT, words
+from multinode.formats import listing
 from multinode.metrics.history import History
-from multinode.tasks import corpus
 
 MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
 
 
 def write_chats(path: Path, count: int) -> None:
     """Lengths are log-normal, as those of real chats roughly are."""
-    generator, text = random.Random(0), corpus.find_text(None)[0].read_text().split() * 50
+    generator, text = random.Random(0), listing.find_text(None)[0].read_text().split() * 50
 
     def message(role: str, median: float) -> list[dict[str, str]]:
         start = generator.randrange(1000)

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from multinode.tasks import corpus
+from multinode.formats import listing
 
 # The texts are in memory before its clock starts, and it writes nothing.
 BARE = """
@@ -25,7 +25,7 @@ print(time.perf_counter() - started)
 
 
 def write_corpus(path: Path, megabytes: int) -> None:
-    text = "".join(file.read_text() for file in corpus.find_text(None))
+    text = "".join(file.read_text() for file in listing.find_text(None))
     rows = [json.dumps({"text": text[start : start + 3000]}) + "\n" for start in range(0, len(text), 3000)]
     with path.open("w") as file:  # JSON is ASCII, so a character is a byte
         file.writelines(

@@ -53,6 +53,11 @@ def tiny(corpus):
     return model | training | {"weight_decay": 0.5, "log_every": 1, "eval_every": 8, "accelerator": "cpu"}
 
 
+@pytest.fixture
+def short(tiny):
+    return tiny | {"max_steps": 8, "warmup_steps": 2, "eval_every": 4}
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory, corpus):
     """The folder of a small random Llama, with a tokenizer and a chat template."""

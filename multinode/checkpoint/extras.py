@@ -81,7 +81,7 @@ def read(file: Path | io.BytesIO) -> dict[str, Any]:
 
 
 def shared(folder: Path) -> dict[str, Any]:
-    return read(folder / SHARED) if (folder / SHARED).exists() else {}  # release 0.1.0 wrote none
+    return read(folder / SHARED) if (folder / SHARED).exists() else {}  # format 1 may have none
 
 
 def restore(

@@ -10,7 +10,7 @@ from torch import Tensor
 from multinode.checkpoint import manifest, storage
 from multinode.checkpoint.folder import CheckpointFolder
 from multinode.checkpoint.state import OptimizerState, Sharded, Weights, chunks_of, number_prefix, prefixed
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.console import say
 from multinode.errors import InputError, JobError
 

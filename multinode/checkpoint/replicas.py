@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from multinode.checkpoint.state import Chunk, Weights, layout
 from multinode.cluster import diagnosis
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.errors import JobError
 
 # As a share of a tensor's norm. Two kinds of CPU may round the same random draws differently.

@@ -27,7 +27,7 @@ from multinode.checkpoint.state import (
     sharded_entries,
     trained_chunks,
 )
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.errors import JobError
 from multinode.files import FULL_DISK, flush
 

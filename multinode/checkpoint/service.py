@@ -14,7 +14,7 @@ from multinode.checkpoint.save import Saver
 from multinode.checkpoint.state import PerRank, State, Weights, prefixed, sharded_entries, trained_chunks
 from multinode.cluster import diagnosis, requeue, restarts
 from multinode.cluster.clock import Clock
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.cluster.timeline import Timeline
 from multinode.errors import InputError
 from multinode.files import writing

@@ -9,7 +9,7 @@ from multinode.errors import JobError
 from multinode.files import replacing, writing
 
 if TYPE_CHECKING:
-    from multinode.cluster.startup import Job
+    from multinode.cluster.job import Job
 
 MOST_STALLS = 3
 

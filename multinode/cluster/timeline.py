@@ -16,7 +16,7 @@ from multinode.cluster import restarts, slurm
 from multinode.files import replacing
 
 if TYPE_CHECKING:
-    from multinode.cluster.startup import Job
+    from multinode.cluster.job import Job
 
 INTERVAL = 10  # seconds between two writes
 KINDS = {"saving": "saving", "finishing": "saving", "validating": "validation"}

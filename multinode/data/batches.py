@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from multinode.cluster.startup import Job, PendingSum
+from multinode.cluster.job import Job, PendingSum
 from multinode.data.mixture import Mixture
 from multinode.data.sampler import StepSampler, evenly_spread, sample_at
 from multinode.errors import InputError

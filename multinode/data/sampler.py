@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.errors import InputError
 
 

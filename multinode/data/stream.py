@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader
 
-from multinode.cluster.startup import Job, PendingSum
+from multinode.cluster.job import Job, PendingSum
 from multinode.data.batches import Batch, Batches, StepBatches, seed_everything
 from multinode.errors import InputError, need
 

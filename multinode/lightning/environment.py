@@ -8,7 +8,7 @@ from typing import Any
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 
 
 def placement(job: Job) -> dict[str, Any]:

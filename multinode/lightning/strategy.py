@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from multinode.checkpoint import Checkpoints, extras, load, manifest, replicas
 from multinode.checkpoint.state import State, sharded_entries, trained_chunks
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.errors import InputError
 from multinode.lightning import position
 from multinode.optim.norm import by_mesh, total_norm

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.metrics.history import History
 
 MOST_UNREAD = 50  # steps whose values may wait on the device

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.console import say, table
 
 WARM_UP, TRACED = 3, 5  # steps; the first ones compile and allocate

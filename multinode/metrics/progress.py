@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.console import say
 
 

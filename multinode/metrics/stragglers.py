@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from multinode.cluster.startup import Job, PendingSum
+from multinode.cluster.job import Job, PendingSum
 from multinode.console import say
 
 WINDOW, IN_A_ROW = 10, 3  # a rank is named when its median of 10 steps is too slow 3 times in a row

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.optim.norm import by_mesh
 
 

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.files import cache_folder, replacing
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from multinode.checkpoint import Checkpoints
 from multinode.checkpoint.state import State
 from multinode.cluster import diagnosis
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.data import Batches
 from multinode.errors import JobError
 from multinode.files import writing

@@ -17,7 +17,7 @@ from multinode.recipe.settings import Settings, read
 from multinode.tasks import Task
 
 if TYPE_CHECKING:
-    from multinode.cluster.startup import Job
+    from multinode.cluster.job import Job
 
 # The watchdog's advice, in terms of our flags.
 ADVICE = {
@@ -47,7 +47,7 @@ class Launch:
 
     def connect(self) -> "Job":
         """The second half of multinode.join(), which needs torch: pick the GPU and the network interface."""
-        from multinode.cluster.startup import Job
+        from multinode.cluster.job import Job
 
         job = Job(self.watchdog, self.flags.accelerator, self.flags.workers)
         if strategies.family(self.flags.strategy) == "horovod":

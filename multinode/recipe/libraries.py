@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from multinode import strategies
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.recipe import deepspeed_json
 from multinode.recipe.flags import Flags
 from multinode.recipe.run import Run

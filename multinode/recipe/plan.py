@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.console import table
 from multinode.recipe.flags import AXES, ONE_LAUNCH
 from multinode.recipe.launch import Launch

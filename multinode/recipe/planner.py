@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.console import table
 from multinode.errors import InputError
 from multinode.recipe import deepspeed_json, estimate, gpus, layouts, tracing
@@ -63,7 +63,7 @@ class Planner:
         if flags.dry_run and flags.gpu:
             lacking, on_gpu = [] if gpus.parse(flags.gpu)[1] else [flags.gpu], True
         if flags.precision == "auto":
-            without_bf16: Any = "fp16" if on_gpu and not self.settings.old_script else "fp32"
+            without_bf16: Any = "fp16" if on_gpu else "fp32"
             flags.precision = without_bf16 if lacking else "bf16"
         elif flags.precision == "bf16" and lacking and on_gpu:
             raise InputError(
@@ -134,7 +134,7 @@ class Planner:
         lines = [table([("strategy", "training state per device, without activations"), *rows])]
         alone = self.job.world_size == 1
         if not self.batch or (layouts.of(self.flags, self.hosts).splits_model and not alone):
-            advice = "For the peak memory, start the dry run with plain python and a script newer than 0.1.0."
+            advice = "For the peak memory, start the dry run with plain python."
             return "\n".join([*lines, advice])
         self.job.mark("estimating memory", slow=True)
         with tracing.fake_ranks(self.job, len(self.hosts)) if alone else contextlib.nullcontext():

@@ -15,7 +15,7 @@ from torch import nn
 from multinode.checkpoint import load, manifest
 from multinode.checkpoint.state import PerRank, State, Weights
 from multinode.cluster import requeue, restarts, roll_call, slurm
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.data import Batch, Batches
 from multinode.data.stream import Stream
 from multinode.errors import InputError
@@ -86,6 +86,9 @@ class Run:
                 launch, job, net, self.samples, self.path, self.layout, self.has_work or flags.dry_run
             )
         )
+        if job.rank == 0:
+            for line in self.task.describe(net, flags.dry_run):
+                job.say(line)
         if flags.dry_run and job.rank == 0:
             job.say(planner.report())
         job.mark("wrapping the model", slow=True)
@@ -101,9 +104,7 @@ class Run:
             flags.eval_samples = 2 * self.global_batch_size
         self.accumulation = self.global_batch_size // (flags.batch_size * self.layout.data)
         self.train_batches, self.val_batches = self.batches(train_set), self.batches(val_set)
-        planner = Planner(
-            settings, hosts, self.job, self.net, None if settings.old_script else self.train_batches.example
-        )
+        planner = Planner(settings, hosts, self.job, self.net, self.train_batches.example)
         planner.resolve_auto_flags()
         self.layout = layouts.of(flags, hosts)
         if isinstance(self.task, GlobalBatch) and is_stream(train_set):
@@ -245,6 +246,7 @@ class Run:
         """Write flags.json, and open metrics.jsonl, the progress bar and W&B. Watch for slow ranks."""
         job, flags, stored = self.job, self.flags, self.settings.stored
         self.checkpoints.saver.wait()  # its first use locks the run folder
+        self.base_checksum = sum(one.base_checksum for one in model.modules() if isinstance(one, TaskModule))
         run_id = job.once(lambda: self.record(stored["run"]["id"] if stored else uuid.uuid4().hex[:12], done))
         if not flags.dev and not flags.eval_only:
             job.watchdog.epilogue = f"To continue the run: {job.resume_command}"
@@ -291,7 +293,7 @@ class Run:
         about = {"format": FORMAT, "id": run_id, "samples": self.samples, "automatic": settings.automatic}
         about["chosen"] = settings.chosen
         if self.adapters_only:
-            about["base"] = vars(self.net)["base_checksum"]
+            about["base"] = self.base_checksum
             if done and settings.stored["run"].get("base") != about["base"]:
                 raise InputError(
                     "the frozen weights are not those that this run's adapters were trained on, and its "

@@ -16,7 +16,7 @@ from multinode.errors import InputError
 from multinode.recipe import branching, parsing
 from multinode.recipe.flags import COMMON, FIXED, GROUPS, ONE_LAUNCH, RESERVED, STRATEGY_OPTIONS, Flags
 from multinode.recipe.folder import SECTIONS, RunFolder
-from multinode.tasks import Task, later_flags, loading
+from multinode.tasks import Task, loading
 
 OURS = "multinode."  # goes in front of a flag whose name the task uses too
 
@@ -31,14 +31,10 @@ class Settings:
     automatic: list[str]  # the flags left at "auto", which the next launch should decide afresh
     notes: list[str] = field(default_factory=list)  # shown with the plan
     chosen: list[str] = field(default_factory=list)  # the flags that --strategy=auto has set besides
-    old_script: bool = False  # a script of release 0.1.0, for which "auto" must choose nothing newer
 
     def values(self) -> dict[str, Any]:
         """All flags, the task's too, ready for JSON."""
         fields = {name: getattr(self.task, name) for name in parsing.options(type(self.task))}
-        for name in later_flags(type(self.task)):
-            if loading.is_ours(type(self.task), name):  # a subclass may have put an object in its place
-                fields[name] = loading.ours(self.task, name)
         ours = {spelled(name, fields): value for name, value in vars(self.flags).items()}
         return {name: plain(value) for name, value in (ours | fields).items()}
 
@@ -111,10 +107,6 @@ def read(argv: list[str]) -> Settings:
     given = parsing.parse(typed, later) | given | changes
     launch = {name: value for name, value in launch.items() if name in RESERVED}
 
-    if stored:  # a later flag of a task has had its default
-        for name, option in fields.items():
-            if option.default is not dataclasses.MISSING and loading.is_ours(task_class, name):
-                stored.setdefault(name, option.about.get("before", plain(option.default)))
     values = overlay(remembered(stored, started, given, known | fields), launch | given)
     flags = Flags(**{name.removeprefix(OURS): value for name, value in values.items() if name in known})
     stored = {} if flags.eval_only else stored  # an evaluation borrows a run's flags, and is a run of its own
@@ -135,9 +127,6 @@ def read(argv: list[str]) -> Settings:
     )
     if "config" in typed and not config:
         settings.notes.append(f"Warning: {flags.config} sets no flags.")
-    for name in later_flags(task_class):
-        if not loading.is_ours(task_class, name):
-            settings.notes.append(f"The task has its own '{name}', which the built-in task does not read.")
     settings.given -= {"batch_size"} if again else set()
     for name in (FIXED | fields.keys()) & given.keys():
         settings.refuse_change(name, settings.values()[name])
@@ -241,10 +230,7 @@ def remembered(
 
 def stored_values(stored: dict[str, Any], known: dict[str, parsing.Option]) -> dict[str, Any]:
     """Those flags of a flags.json that are known, in their own types."""
-    values = {
-        name: option.about["before"] for name, option in known.items() if stored and "before" in option.about
-    }
-    values |= {name: value for name, value in stored.items() if name in known}
+    values = {name: value for name, value in stored.items() if name in known}
     return {
         name: Path(value) if known[name].kind is Path and value else value for name, value in values.items()
     }

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.recipe.flags import Flags
 from multinode.strategies import context, pipeline, tensor
 from multinode.strategies.layout import Layout

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from multinode.errors import InputError
 
 if TYPE_CHECKING:
-    from multinode.cluster.startup import Job
+    from multinode.cluster.job import Job
 
 HERE = Path(__file__).parent
 FAMILIES = ("ddp", "fsdp", "deepspeed", "fairscale", "horovod")
@@ -48,9 +48,3 @@ def for_lightning(name: str, job: "Job", **options: Any) -> Any:
         raise InputError(f"strategy {name}: {problem}")
     options |= {"preset": name} if name in PRESETS else {}
     return importlib.import_module(f"{__name__}.{family(name)}.lightning").Strategy(job, **options)
-
-
-def load(flags: Any, script: str) -> Any:
-    """For scripts of release 0.1.0."""
-    module = importlib.import_module(f"multinode.compat.{script}")
-    return module.strategy if script == "lightning" else module.Base

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from multinode.checkpoint.state import Weights
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.data import Batch
 from multinode.errors import InputError
 from multinode.optim.norm import total_norm

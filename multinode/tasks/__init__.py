@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
@@ -14,11 +14,7 @@ if TYPE_CHECKING:  # --help must not wait for torch
 
 
 def flag(default: Any, help: str, **limits: Any) -> Any:
-    """A dataclass field with a line of help, and any of the limits at_least, at_most, above and below.
-
-    `before` is its value for a resumed run that was stored before the flag existed. `later` marks a built-in
-    task's flag that release 0.1.0 did not have, and whose name a subclass may therefore use for its own ends.
-    """
+    """A dataclass field with a line of help, and any of the limits at_least, at_most, above and below."""
     return field(default=default, metadata={"help": help, **limits})
 
 
@@ -32,9 +28,6 @@ class Task:
     pretrained: ClassVar[bool] = False  # whether to validate before the first step too, as step 0
 
     def __init_subclass__(cls) -> None:
-        for name in later_flags(cls):
-            if name in vars(cls):  # such as a method, which the inherited field would hide
-                cls.__annotations__.setdefault(name, ClassVar[Any])
         dataclass(cls, kw_only=True)
 
     def build_model(self) -> nn.Module:
@@ -87,6 +80,22 @@ class Task:
         """Forward and backward together, for MFU."""
         return None
 
+    def describe(self, model: Any, dry_run: bool) -> list[str]:
+        """Lines to print under the plan, such as what was left out of the data. A dry run may show more."""
+        return []
+
+    def data_files(self) -> list[Path]:
+        """The files that the data come from. A resumed run checks them, besides some of the samples."""
+        return []
+
+    def classes(self) -> list[str] | None:
+        """The names of the classes, in the order of their labels. They are stored with the run."""
+        return None
+
+    def reads_differently(self, stored: dict[str, Any]) -> str | None:
+        """For a run that has no record of its data: why it may have trained on other samples than today's."""
+        return None
+
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
         """Write the trained weights for `multinode export`, and return where they went."""
         from safetensors.torch import save_file
@@ -96,14 +105,6 @@ class Task:
         with replacing(path) as partial:
             save_file(weights, partial, metadata={"format": "pt"})
         return path
-
-
-def later_flags(task: type[Task]) -> list[str]:
-    """The flags marked `later` that the task inherits from a built-in task."""
-    for base in task.__mro__[1:]:
-        if base.__module__.startswith("multinode.") and issubclass(base, Task):
-            return [one.name for one in fields(base) if one.metadata.get("later")]
-    return []
 
 
 def defines(task: Task | type[Task], method: str) -> bool:

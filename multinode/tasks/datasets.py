@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.data import seed_everything
 from multinode.errors import InputError
 from multinode.tasks import Task

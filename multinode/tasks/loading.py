@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from multinode.errors import InputError, JobError
 from multinode.tasks import Task, defines
@@ -49,18 +48,6 @@ def load(task: str) -> type[Task]:
         if not defines(leaves[0], method):
             raise InputError(f"{where(leaves[0])}: {leaves[0].__name__} has no method {method}()")
     return leaves[0]
-
-
-def is_ours(task: type[Task], field: str) -> bool:
-    """Whether a field comes from a built-in task."""
-    owner = next(base for base in task.__mro__ if field in inspect.get_annotations(base))
-    return owner.__module__.startswith("multinode.")
-
-
-def ours(task: Task, name: str) -> Any:
-    """The value of a built-in task's flag, or None if a subclass uses that name for something else."""
-    value = getattr(task, name)
-    return value if is_ours(type(task), name) and isinstance(value, str | Path | int | float) else None
 
 
 def overridden(task: Task, method: str, than: str | None = None) -> bool:

@@ -40,6 +40,7 @@ class TaskModule(nn.Module):
         super().__init__()
         self.task, self.net, self.seed, self.precision = task, net, seed, precision
         self.device_type: str | None = None  # known once it has its weights
+        self.base_checksum = 0  # of the frozen weights, also known by then
         with blame(type(task)):
             self.blocks = list(task.blocks(net))
         self.trained_tensors = sum(weight.requires_grad for weight in net.parameters())
@@ -145,7 +146,7 @@ class TaskModule(nn.Module):
                         checksums |= {w: adapters.checksum(w) for w in own if not w.requires_grad}
             with returning_freed_memory():
                 yield part
-        vars(self.net)["base_checksum"] = sum(checksums.values())
+        self.base_checksum = sum(checksums.values())
         for module in self.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))

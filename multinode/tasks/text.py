@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
-from multinode.tasks import Task, corpus, flag, sources
-from multinode.tasks.loading import is_ours, ours
+from multinode.formats import sources
+from multinode.tasks import Task, flag
 
 
 class TextTask(Task):
@@ -16,41 +15,24 @@ class TextTask(Task):
         "a file, a glob, a folder or a Hub dataset, or several with weights, as in a.jsonl:3,b/:1; by "
         "default Python's source",
     )
-    val_data: str | None = flag(
-        None, "the same, to validate on; by default the data's own split, or its end", later=True
-    )
-    text_field: str | None = flag(None, "the column to train on; by default `text`", later=True)
-    legacy_data: bool = flag(
-        False, "read --data as release 0.1.0 did, with no splits or formats", before=True
-    )
+    val_data: str | None = flag(None, "the same, to validate on; by default the data's own split, or its end")
+    text_field: str | None = flag(None, "the column to train on; by default `text`")
 
     perplexity = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """A subclass's __post_init__() expects --data as a Path, also before it has called ours."""
-        if name == "data" and isinstance(value, str) and is_ours(type(self), name):
-            path = os.path.abspath(os.path.expanduser(value))
-            value = Path(path) if value and os.path.lexists(path) else value
-        super().__setattr__(name, value)
-
     def __post_init__(self) -> None:
-        for name in ("data", "val_data"):
-            if value := ours(self, name):
-                setattr(self, name, sources.absolute(value))
+        self.data, self.val_data = sources.absolute(self.data), sources.absolute(self.val_data)  # type: ignore[assignment]
 
     def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
         """The samples of these files. With `hold_out`, the last ones are returned apart."""
         raise NotImplementedError
 
     def find_sources(self) -> list[sources.Source]:
-        if self.legacy_data:
-            files = corpus.find_text(Path(self.data) if self.data else None)
-            return [sources.Source(str(self.data), None, files, [], [])]
         return sources.resolve(self.data)
 
     def prepare(self) -> None:
         for source in self.find_sources():
-            if ours(self, "val_data"):
+            if self.val_data:
                 source = source._replace(val=[], left_out=source.left_out + source.val)
             if words := source.describe():
                 print(words, flush=True)
@@ -61,7 +43,7 @@ class TextTask(Task):
 
         from multinode.data import Mixture
 
-        val_data, read = ours(self, "val_data"), self.samples_in_files
+        val_data, read = self.val_data, self.samples_in_files
         training, validation, found = [], [], self.find_sources()
         for source in found:
             first, last = read(source.train, source.name, hold_out=not (source.val or val_data))

@@ -23,7 +23,6 @@ def main() -> None:
 
     compare = tool("compare", "train briefly under several strategies; all other flags go to the scripts")
     compare.add_argument("--strategies", help="such as vanilla:fsdp,lightning:ddp, or fsdp for both scripts")
-    compare.add_argument("--cells", dest="strategies", help=argparse.SUPPRESS)  # its name in release 0.1.0
     compare.add_argument("--nodes", help="node counts to try inside an allocation, such as 1,2,4")
     compare.add_argument("--steps", type=int, default=20, help="for each trial (default: 20)")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.cluster.watchdog import Watchdog
 from multinode.console import say, table
 

@@ -9,7 +9,6 @@ from multinode.checkpoint import load, storage
 from multinode.errors import InputError
 from multinode.tasks import Task, defines
 from multinode.tasks.gpt import GPTTask
-from multinode.tasks.loading import is_ours
 from multinode.tools.stored import open_stored, rebuild, stored_task
 
 
@@ -44,7 +43,7 @@ def main(run: Path, output: Path | None, merge: bool) -> None:
 
 def has_own_format(task: type[Task], stored: dict[str, Any]) -> bool:
     if task.export is GPTTask.export:
-        return stored.get("architecture") == "llama" and is_ours(task, "architecture")
+        return stored.get("architecture") == "llama"
     return defines(task, "export")
 
 

@@ -8,7 +8,6 @@ import torch
 from multinode.checkpoint import load
 from multinode.errors import InputError, need
 from multinode.tasks.gpt import GPTTask
-from multinode.tasks.loading import ours
 from multinode.tasks.text import TextTask
 from multinode.tools.stored import open_stored, rebuild, stored_task
 
@@ -66,5 +65,5 @@ def load_tokenizer(task: Any, name: str | None) -> Any:
     if not name and not isinstance(task, GPTTask):
         task.fetch_if_missing()
         return task.tokenizer()  # with the chat template that the run was trained on
-    name = name or ours(task, "tokenizer")
+    name = name or task.tokenizer
     return need("transformers", "generate").AutoTokenizer.from_pretrained(name) if name else None

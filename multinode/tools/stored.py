@@ -37,7 +37,7 @@ def stored_task(folder: RunFolder, stored: dict[str, Any], wanted: Callable[[typ
     values = settings.stored_values(stored, parsing.options(kind))
     if issubclass(kind, TextTask):  # its data may be gone, and only a subclass could need it for the model
         for name in ("data", "val_data"):
-            if loading.is_ours(kind, name) and not (own and os.path.lexists(values.get(name) or "")):
+            if not (own and os.path.lexists(values.get(name) or "")):
                 values[name] = None
     return kind(**values)
 
@@ -46,8 +46,9 @@ def rebuild(task: Task, stored: dict[str, Any], weights: dict[str, Tensor]) -> n
     """The model with these weights, which may be only those of its adapters."""
     getattr(task, "fetch_if_missing", lambda: None)()
     net = build_model(task, stored["seed"], whole=True)
-    TaskModule(task, net, stored["seed"]).materialize(torch.device("cpu"))
-    if stored["run"].get("base", checksum := vars(net)["base_checksum"]) != checksum:
+    module = TaskModule(task, net, stored["seed"])
+    module.materialize(torch.device("cpu"))
+    if stored["run"].get("base", module.base_checksum) != module.base_checksum:
         raise InputError("the base model is not the one that this run's adapters were trained on")
     net.load_state_dict(weights, strict="base" not in stored["run"])
     return net.eval()

@@ -20,8 +20,7 @@ import numpy as np
 
 from multinode.errors import InputError, need
 from multinode.files import checked_lines, replacing, writing
-from multinode.tasks import rows, sources
-from multinode.tasks.gpt import shards
+from multinode.formats import rows, sources, token_files
 
 PIECE = 2**14  # characters; a longer document is cut, so that all cores can work on it
 BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")  # where a cut changes no token
@@ -64,7 +63,7 @@ def main(data: str, out: Path, tokenizer: str, text_field: str, shard_mb: float)
     about = {"tokenizer": encoder.name, "vocab_size": encoder.vocab_size, "shards": len(plan)}
     about["plan"] = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     for file in [*out.glob("*.npy"), *out.glob("*.bin")]:
-        if shards.describe(file, None).about != about:
+        if token_files.describe(file, None).about != about:
             raise InputError(
                 f"{file} is from other data, another tokenizer or other options. Choose another folder."
             )
@@ -194,14 +193,14 @@ class Encoder:
             partial.open("wb") as file,
             ThreadPoolExecutor(2) as pool,
         ):
-            shards.write_header(file, self.dtype, 0)
+            token_files.write_header(file, self.dtype, 0)
             for batch in itertools.chain(self.batches(texts), [None]):
                 waiting += [pool.submit(self.encode, batch)] if batch else []
                 while len(waiting) > (2 if batch else 0):
                     tokens += len(ids := waiting.popleft().result())
                     file.write(ids.tobytes())
             file.write(json.dumps(about).encode())  # np.load() ignores what follows the array
-            shards.write_header(file, self.dtype, tokens)
+            token_files.write_header(file, self.dtype, tokens)
         return tokens
 
     def batches(self, texts: Iterator[tuple[str, bool, bool]]) -> Iterator[list[tuple[str, bool, bool]]]:

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from multinode.checkpoint.state import State
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.errors import InputError
 from multinode.lightning.strategy import Portable
 from multinode.strategies.deepspeed import preset_file, zero

@@ -15,7 +15,7 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from multinode.checkpoint.state import Chunk, OptimizerState, State, Weights, flat_chunks, whole_shape
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.errors import InputError
 from multinode.optim.scaler import Scaler
 

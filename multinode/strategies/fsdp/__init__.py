@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils._pytree import tree_map_only
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.errors import InputError
 from multinode.strategies import tensor
 from multinode.strategies.layout import Layout

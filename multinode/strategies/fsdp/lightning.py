@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.lightning.strategy import Portable
 from multinode.strategies import context, fsdp, tensor
 from multinode.strategies.engine import need_elementwise

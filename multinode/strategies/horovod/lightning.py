@@ -7,7 +7,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.lightning.strategy import Portable
 from multinode.strategies.horovod import ring
 

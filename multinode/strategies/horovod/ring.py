@@ -10,7 +10,7 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 from torch import nn
 from torch.optim import Optimizer
 
-from multinode.cluster.startup import LIBRARY_TIMEOUT, Job
+from multinode.cluster.job import LIBRARY_TIMEOUT, Job
 from multinode.errors import InputError
 from multinode.strategies import INSTALL
 

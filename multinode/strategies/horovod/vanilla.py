@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from multinode.cluster.startup import Job
+from multinode.cluster.job import Job
 from multinode.optim.scaler import Scaler
 from multinode.strategies.horovod import ring
 

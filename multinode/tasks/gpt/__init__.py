@@ -7,12 +7,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from multinode import InputError, flag
-from multinode.errors import need
-from multinode.tasks import hub, sources
+from multinode.errors import InputError, need
+from multinode.formats import hub, sources
+from multinode.tasks import flag
 from multinode.tasks.gpt.parallel import ParallelGPT
-from multinode.tasks.loading import is_ours, ours, overridden
-from multinode.tasks.sources import Source
+from multinode.tasks.loading import overridden
 from multinode.tasks.text import TextTask
 
 if TYPE_CHECKING:  # torch is imported inside the methods, so that --help does not wait for it
@@ -22,31 +21,23 @@ LLAMA_ONLY = ("kv_heads", "mlp_width", "rope_theta", "tie_embeddings")
 
 
 class GPTTask(TextTask, ParallelGPT):
-    architecture: Literal["gpt2", "llama"] = flag(
-        "gpt2", "llama has RMSNorm, rotary positions and SwiGLU", later=True
-    )
+    architecture: Literal["gpt2", "llama"] = flag("gpt2", "llama has RMSNorm, rotary positions and SwiGLU")
     seq_len: int = flag(128, "tokens of context", at_least=1)
     layers: int = flag(4, "transformer blocks", at_least=1)
     heads: int = flag(4, "attention heads", at_least=1)
     width: int = flag(128, "size of the embeddings", at_least=1)
     dropout: float = flag(0.0, "above 0, the curve depends on the number of processes", at_least=0, below=1)
     bias: bool | None = flag(None, "biases in the linear layers and the norms; gpt2 has them by default")
-    kv_heads: int | None = flag(
-        None, "llama: heads of keys and values; by default --heads", at_least=1, later=True
-    )
-    mlp_width: int | None = flag(
-        None, "llama: size inside the MLP; by default 8/3 of --width", at_least=1, later=True
-    )
-    rope_theta: float | None = flag(
-        None, "llama: base of the rotary positions; by default 10000", above=1, later=True
-    )
-    tie_embeddings: bool | None = flag(None, "llama: share the embeddings with the output layer", later=True)
+    kv_heads: int | None = flag(None, "llama: heads of keys and values; by default --heads", at_least=1)
+    mlp_width: int | None = flag(None, "llama: size inside the MLP; by default 8/3 of --width", at_least=1)
+    rope_theta: float | None = flag(None, "llama: base of the rotary positions; by default 10000", above=1)
+    tie_embeddings: bool | None = flag(None, "llama: share the embeddings with the output layer")
     vocab_size: int = flag(0, "0 means 256 for text, and for token files what they say, or 50304", at_least=0)
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = flag(
-        None, "of raw token files that do not say; by default uint16", later=True
+        None, "of raw token files that do not say; by default uint16"
     )
     tokenizer: str | None = flag(
-        None, "the one that made the token files, for export; by default what they say", later=True
+        None, "the one that made the token files, for export; by default what they say"
     )
 
     builds_ours = False  # a model that a subclass has changed may do more with its logits
@@ -58,28 +49,27 @@ class GPTTask(TextTask, ParallelGPT):
             raise InputError(f"--width={self.width} is not a multiple of --heads={self.heads}")
         if self.builds_llama:
             self.check_llama()
-        elif given := [name for name in LLAMA_ONLY if ours(self, name) is not None]:
+        elif given := [name for name in LLAMA_ONLY if getattr(self, name) is not None]:
             raise InputError(f"--{given[0]} applies only to --architecture=llama")
         self.bias = not self.builds_llama if self.bias is None else self.bias
-        if (tokenizer := ours(self, "tokenizer")) and os.path.exists(tokenizer):
+        if (tokenizer := self.tokenizer) and os.path.exists(tokenizer):
             self.tokenizer = os.path.abspath(tokenizer)
         local = self.data and not any(hub.knows(name) for name, _ in sources.parse(self.data))
         first = next(iter(self.find_sources()[0].train), None) if local else None
         if first and sources.kind(first) == "tokens":
-            from multinode.tasks.gpt import shards
+            from multinode.formats import token_files
 
-            about = shards.describe(first, ours(self, "token_dtype")).about if not self.legacy_data else {}
-            if is_ours(type(self), "tokenizer"):
-                self.tokenizer = self.tokenizer or about.get("tokenizer")
+            about = token_files.describe(first, self.token_dtype).about
+            self.tokenizer = self.tokenizer or about.get("tokenizer")
             # A multiple of 128 suits tensor cores better than GPT-2's 50257.
             self.vocab_size = self.vocab_size or -(-about.get("vocab_size", 50257) // 128) * 128
-        elif ours(self, "token_dtype") and self.data:
+        elif self.token_dtype and self.data:
             raise InputError("--token_dtype applies only to token files, which are named *.bin or *.npy")
         self.vocab_size = self.vocab_size or 256
 
     @property
     def builds_llama(self) -> bool:
-        return bool(ours(self, "architecture") == "llama")
+        return self.architecture == "llama"
 
     def check_llama(self) -> None:
         self.kv_heads, self.rope_theta = self.kv_heads or self.heads, self.rope_theta or 10000.0
@@ -92,49 +82,39 @@ class GPTTask(TextTask, ParallelGPT):
         if self.bias:
             raise InputError("--architecture=llama has no biases: leave out --bias")
 
-    def find_sources(self) -> list[Source]:
-        if self.legacy_data and self.data and os.path.isdir(self.data):  # it knew train.bin and val.bin
-            files = {path.name.lower(): path for path in Path(self.data).iterdir()}
-            if files.keys() >= {"train.bin", "val.bin"}:
-                return [Source(str(self.data), None, [files["train.bin"]], [files["val.bin"]], [])]
-        return super().find_sources()
-
     def prepare(self) -> None:
-        from multinode.tasks.gpt import shards
+        from multinode.formats import token_files
 
-        found = [] if self.legacy_data else self.find_sources()
-        if found and ours(self, "val_data"):
+        found = self.find_sources()
+        if found and self.val_data:
             found += sources.resolve(self.val_data)
         every, kinds = [], set()
         for source in found:
             kinds |= {sources.kind(file) == "tokens" for file in source.train + source.val}
             files = [f for f in source.train + source.val + source.left_out if sources.kind(f) == "tokens"]
             described = [
-                shards.describe(file, ours(self, "token_dtype"))
+                token_files.describe(file, self.token_dtype)
                 for file in files
                 if file.suffix.lower() == ".npy"
             ]
-            shards.refuse_unfinished(Path(source.name), described if os.path.isdir(source.name) else [])
+            token_files.refuse_unfinished(Path(source.name), described if os.path.isdir(source.name) else [])
             every += described
         if len(kinds) > 1:
             raise InputError(
                 "--data and --val_data mix token files with text. Run `multinode tokenize` on the text."
             )
-        shards.refuse_mixed(every)
+        token_files.refuse_mixed(every)
         super().prepare()
 
     def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
-        from multinode.tasks.gpt import shards, tokens
+        from multinode.formats import token_files
+        from multinode.tasks.gpt import windows
 
-        if self.legacy_data and hold_out:
-            found = tokens.text_bytes(files, None)
-        elif self.legacy_data and sources.kind(files[0]) == "tokens":
-            found = [shards.raw(file, "<u2") for file in files]
-        elif files and sources.kind(files[0]) == "tokens":
-            found = [shards.describe(file, ours(self, "token_dtype")) for file in files]
+        if files and sources.kind(files[0]) == "tokens":
+            found = [token_files.describe(file, self.token_dtype) for file in files]
         else:
-            found = tokens.text_bytes(files, ours(self, "text_field") or "text")
-        first, last = tokens.windows(found, name, hold_out, self.seq_len, self.vocab_size)
+            found = windows.text_bytes(files, self.text_field or "text")
+        first, last = windows.windows(found, name, hold_out, self.seq_len, self.vocab_size)
         return first, last
 
     def build_model(self) -> nn.Module:
@@ -171,12 +151,12 @@ class GPTTask(TextTask, ParallelGPT):
     def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
         from torch.nn.functional import cross_entropy
 
-        from multinode.tasks import head
+        from multinode.tasks import chunked_loss
 
         inputs, targets = batch[:, :-1], batch[:, 1:].flatten()
         output = getattr(model, "lm_head" if self.builds_llama else "head", None)
-        if self.builds_ours and head.can_chunk(output, batch.device):
-            return head.chunked_loss(output, lambda: model(inputs), targets)
+        if self.builds_ours and chunked_loss.can_chunk(output, batch.device):
+            return chunked_loss.chunked_loss(output, lambda: model(inputs), targets)
         return cross_entropy(model(inputs).flatten(0, 1), targets)
 
     def tokens(self, batch: Tensor) -> int:
@@ -193,7 +173,7 @@ class GPTTask(TextTask, ParallelGPT):
         if not self.builds_llama or path.suffix == ".safetensors":
             return written
         config = self.llama_config() | {"bos_token_id": None, "eos_token_id": None}
-        if name := ours(self, "tokenizer"):
+        if name := self.tokenizer:
             tokenizer = need("transformers", "exporting a tokenizer").AutoTokenizer.from_pretrained(name)
             tokenizer.save_pretrained(path)
             config |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}

@@ -12,18 +12,17 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from multinode import InputError, Task, flag
-from multinode.errors import need
-from multinode.tasks import corpus, head, rows, sources
+from multinode.errors import InputError, need
+from multinode.formats import cache, rows, sources, tokenizing
+from multinode.tasks import Task, chunked_loss, flag
 from multinode.tasks.hf import chat, packing, parallel, pretrained
 from multinode.tasks.hooks import TensorParallel
-from multinode.tasks.loading import ours, overridden
+from multinode.tasks.loading import overridden
 from multinode.tasks.text import TextTask
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()  # every rank would draw its own
 
-PADDING = packing.IGNORED  # for subclasses that make their own rows
 # Their loss is the plain cross-entropy of the output layer, which we can therefore compute in chunks.
 PLAIN_LOSS = ("gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
 
@@ -34,15 +33,13 @@ class HFTask(TextTask, TensorParallel):
         256, "tokens in a row; longer text makes more rows, and a longer chat is cut", at_least=2
     )
     text_field: str = flag("text", "the column to train on, which may hold text or messages")
-    chat: bool = flag(False, "train on a row's chat columns even if it also has a `text`", later=True)
+    chat: bool = flag(False, "train on a row's chat columns even if it also has a `text`")
     pack: bool | None = flag(
-        None, "fill each row with several samples; by default for chats, and not for text", later=True
+        None, "fill each row with several samples; by default for chats, and not for text"
     )
-    lora_rank: int = flag(
-        0, "train only LoRA adapters of this rank, on every linear layer", at_least=0, later=True
-    )
+    lora_rank: int = flag(0, "train only LoRA adapters of this rank, on every linear layer", at_least=0)
     lora_alpha: float | None = flag(
-        None, "the adapters are scaled by alpha / rank; by default 2 x rank", above=0, later=True
+        None, "the adapters are scaled by alpha / rank; by default 2 x rank", above=0
     )
 
     pretrained = True
@@ -61,12 +58,12 @@ class HFTask(TextTask, TensorParallel):
         self.unchanged = not any(overridden(self, method) for method in ("build_model", "collate", "loss"))
         if os.path.isdir(folder := os.path.expanduser(self.model)):
             self.model = os.path.abspath(folder)  # so that the run resumes from anywhere
-        if ours(self, "lora_alpha") and not self.lora_rank:
+        if self.lora_alpha and not self.lora_rank:
             raise InputError("--lora_alpha applies only with --lora_rank")
 
     def prepare(self) -> None:
         """Download and tokenize. After this, no rank needs the network."""
-        if ours(self, "lora_rank"):
+        if self.lora_rank:
             need("peft", "--lora_rank")
         self.find_sources()
         self.fetch_if_missing()
@@ -104,9 +101,9 @@ class HFTask(TextTask, TensorParallel):
         vocabulary = zlib.crc32(
             repr([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template]).encode()
         )
-        recipe = f"samples {self.model} {vocabulary} {self.text_field} {self.seq_len} {self.legacy_data}"
-        recipe += f" {ours(self, 'chat')}"
-        path = corpus.cached(files, recipe, functools.partial(self.write_samples, files, tokenizer))
+        recipe = f"samples {self.model} {vocabulary} {self.text_field} {self.seq_len}"
+        recipe += f" {self.chat}"
+        path = cache.cached(files, recipe, functools.partial(self.write_samples, files, tokenizer))
         counts = packing.read_counts(path)
         report = f"Of {counts.chats:,} chats, {counts.cut:,} were cut to --seq_len={self.seq_len}, and "
         report += f"{counts.dropped:,} were dropped since no token of an answer fits."
@@ -115,14 +112,10 @@ class HFTask(TextTask, TensorParallel):
                 f"--data: {name} is {'too short' if counts.samples or counts.chats else 'empty'}: training "
                 f"and validation each need a sample. {report if counts.chats else ''}"
             )
-        pack = bool(counts.chats) if ours(self, "pack") is None else self.pack
+        pack = bool(counts.chats) if self.pack is None else self.pack
         split = counts.samples * 9 // 10 if hold_out else counts.samples
         if self.preparing:
             self.mention_unused_chats(files)
-        if type(self) is not HFTask and not pack and not counts.chats:
-            # A subclass may slice or collate these itself, and release 0.1.0 gave it one padded array.
-            padded = packing.padded(path, self.seq_len)
-            return padded[:split], padded[split:]
         parts = range(split), range(split, counts.samples)
         first, last = (packing.Samples(path, part, self.seq_len if pack else None) for part in parts)
         if self.preparing and pack:
@@ -136,24 +129,22 @@ class HFTask(TextTask, TensorParallel):
         out, column = packing.Writer(path, self.seq_len), self.text_field or "text"
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         tables = rows.tabular(files, column)
-        if self.legacy_data:
-            tables = {file for file in files if file.suffix.lower() in (".jsonl", ".ndjson", ".json")}
         for file in files:
-            if sources.kind(file) == "tokens" and not self.legacy_data:
+            if sources.kind(file) == "tokens":
                 raise InputError(f"{file} has tokens, which the gpt task takes. The hf task takes text.")
             if file not in tables:
                 for text, whole in rows.text_pieces(rows.lines(file)):
-                    out.add_text(corpus.encode(tokenizer, text) + (end if whole else []))
+                    out.add_text(tokenizing.encode(tokenizer, text) + (end if whole else []))
             else:
                 for row in rows.read(file):
-                    if found := chat.conversation(row, column, ours(self, "chat")):
+                    if found := chat.conversation(row, column, self.chat):
                         out.add_chat(*chat.encode(tokenizer, row, *found))
                     elif text := row.text(column):
-                        out.add_text(corpus.encode(tokenizer, text) + end)
+                        out.add_text(tokenizing.encode(tokenizer, text) + end)
         out.close()
 
     def mention_unused_chats(self, files: list[Path]) -> None:
-        if self.text_field != "text" or ours(self, "chat") or self.legacy_data:
+        if self.text_field != "text" or self.chat:
             return
         for file in sorted(rows.tabular(files, "text"))[:1]:
             row = next(rows.read(file), None)
@@ -167,7 +158,7 @@ class HFTask(TextTask, TensorParallel):
             path.touch()
 
         config = AutoConfig.from_pretrained(self.model, local_files_only=True)
-        corpus.cached([], f"packs {transformers.__version__} {config}", check)
+        cache.cached([], f"packs {transformers.__version__} {config}", check)
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
         return packing.collate(samples)
@@ -186,9 +177,9 @@ class HFTask(TextTask, TensorParallel):
                     self.model, dtype=torch.float32, local_files_only=True
                 )
             assert model
-            if not (rank := ours(self, "lora_rank")):
+            if not (rank := self.lora_rank):
                 return model
-            peft, alpha = need("peft", "--lora_rank"), ours(self, "lora_alpha") or 2 * rank
+            peft, alpha = need("peft", "--lora_rank"), self.lora_alpha or 2 * rank
             config = peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
             with warnings.catch_warnings(action="ignore"):  # that it has adapted to GPT-2's transposed layers
                 return peft.get_peft_model(model, config)
@@ -206,10 +197,10 @@ class HFTask(TextTask, TensorParallel):
     def loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
         if self.unchanged and isinstance(batch, packing.Rows) and model.config.model_type in PLAIN_LOSS:
             inputs = {name: values for name, values in batch.items() if name != "labels"}
-            if head.can_chunk(output := model.get_output_embeddings(), batch["labels"].device):
+            if chunked_loss.can_chunk(output := model.get_output_embeddings(), batch["labels"].device):
                 targets = batch["labels"].flatten().index_select(0, batch.trained + 1)
                 # The prompts and the padding never reach the output layer.
-                return head.chunked_loss(
+                return chunked_loss.chunked_loss(
                     output, lambda: model(**inputs, use_cache=False).logits, targets, batch.trained
                 )
         return model(**batch, use_cache=False).loss

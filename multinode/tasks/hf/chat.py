@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from multinode.tasks.rows import Row
+from multinode.formats.rows import Row
 
 Message = dict[str, Any]
 # For a model that has none. It is exported with the tokenizer.

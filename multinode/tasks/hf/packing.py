@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from multinode.data.batches import to_device
-from multinode.tasks import corpus
 
 IGNORED = -100  # the label that transformers leaves out of the loss
 
@@ -77,27 +76,6 @@ class Samples:
         return [self.numbers[self.starts[sample] : self.starts[sample + 1]] for sample in samples]
 
 
-def padded(path: Path, seq_len: int) -> np.ndarray:
-    """Samples of text as one memory-mapped array, in which IGNORED fills up each row."""
-    count = read_counts(path).samples
-
-    def write(target: Path) -> None:
-        samples = Samples(path, range(count), None)
-        with target.open("wb") as file:
-            for index in range(count):
-                (ids,) = samples[index]
-                file.write(np.pad(ids, (0, seq_len - len(ids)), constant_values=IGNORED).tobytes())
-
-    return np.memmap(corpus.cached([path], "padded", write), "<i4", "r", shape=(count, seq_len))
-
-
-def unpadded(row: Any) -> list[np.ndarray]:
-    """One row of padded(), as an item of Samples."""
-    ids = np.asarray(row)
-    length = np.flatnonzero(ids != IGNORED).max(initial=0) + 1
-    return [np.where(ids == IGNORED, ~0, ids)[:length]]
-
-
 def pack(lengths: np.ndarray, size: int) -> list[list[int]]:
     """Best fit, longest first: each sample goes to the fullest row that has room for it."""
     rows: list[list[int]] = []
@@ -132,7 +110,6 @@ class Rows(dict[str, Tensor]):
 
 def collate(rows: list[Any]) -> dict[str, Tensor]:
     """Padding comes after a row's tokens, which never look ahead. So it needs no attention mask."""
-    rows = [row if np.ndim(row[0]) else unpadded(row) for row in rows]
     width = max(sum(map(len, row)) for row in rows)
     stored, positions = np.full((len(rows), width), ~0), np.tile(np.arange(width), (len(rows), 1))
     for number, row in enumerate(rows):

@@ -1,0 +1,152 @@
+"""What --data names: a file, a glob, a folder or a Hub dataset, or several of those with weights."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from multinode.errors import InputError
+from multinode.formats import hub, listing
+
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+KINDS = dict.fromkeys(
+    [".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather"], "rows"
+)
+KINDS |= {".bin": "tokens", ".npy": "tokens"}
+SPLITS = {
+    "train": "train|training",
+    "val": "val|valid|validation|dev",
+    "test": "test|testing|eval|evaluation",
+}
+# A dataset's card and bookkeeping, which are not its data.
+ABOUT = r"(readme|license|citation)(\.\w+)?|(state|dataset_\w+)\.json|cache-\w+\.arrow|.*\.(md|py|idx)"
+
+
+class Source(NamedTuple):
+    name: str
+    weight: float | None
+    train: list[Path]
+    val: list[Path]  # empty if the data has no split for that
+    left_out: list[Path]
+
+    def describe(self) -> str:
+        """Empty if every file is trained on."""
+        parts = {"training on": self.train, "validating on": self.val, "leaving out": self.left_out}
+        listed = [
+            f"{verb} {files[0].name}" + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+            for verb, files in parts.items()
+            if files
+        ]
+        return f"{self.name}: {', '.join(listed)}." if len(listed) > 1 else ""
+
+
+def suffix(file: Path) -> str:
+    """In lower case, and without that of a compression."""
+    return Path(file.stem if file.suffix.lower() in COMPRESSED else file.name).suffix.lower()
+
+
+def kind(file: Path) -> str:
+    return KINDS.get(suffix(file), "text")
+
+
+def parse(data: Path | str) -> list[tuple[str, float | None]]:
+    """a.jsonl:3,b/:1 -> each source, as an absolute path if it is local, with its weight."""
+    whole = os.path.lexists(os.path.expanduser(data))  # a real file's name may have commas and colons
+    found = []
+    for word in [str(data)] if whole else str(data).split(","):
+        name, weight = word.strip() if not whole else word, None
+        if not whole and (match := re.fullmatch(r"(.+):\s*(\d+\.?\d*|\.\d+)", name)):
+            name, weight = match[1], float(match[2])
+        path = os.path.abspath(os.path.expanduser(name))
+        # Brackets in the working folder's name are no part of the user's pattern.
+        pattern = os.path.normpath(os.path.join(glob.escape(os.getcwd()), os.path.expanduser(name)))
+        if name and (os.path.lexists(path) or os.path.exists(f"{path}.idx")):
+            name = path
+        elif name and matches(pattern):
+            name = pattern
+        elif not hub.could_be_name(name) or suffix(Path(name)) in (*KINDS, ".txt"):
+            raise InputError(f"--data: {path if name else repr(name)} does not exist")
+        found.append((name, weight))
+    if (weights := [weight for _, weight in found]).count(None) not in (0, len(found)) or 0 in weights:
+        raise InputError(
+            f"--data={data}: give each source a weight above 0, as in a.jsonl:3,b.jsonl:1, or none"
+        )
+    return found
+
+
+def absolute(data: Path | str | None) -> Path | str | None:
+    """The same in a form that holds in any working folder, so that a run resumes from anywhere."""
+    if not data:
+        return None
+    found = parse(data)
+    text = ",".join(name if weight is None else f"{name}:{weight:f}" for name, weight in found)
+    if os.path.isabs(text) and os.path.lexists(text):
+        return Path(text)
+    if ambiguous := [name for name, _ in found if "," in name]:
+        raise InputError(
+            f"--data: the path {ambiguous[0]} has a comma, which would separate two sources. Rename that "
+            "folder, or give a single file or folder."
+        )
+    return text
+
+
+def matches(pattern: str) -> list[Path]:
+    return [
+        path for name in sorted(glob.glob(pattern, recursive=True)) if listing.visible(path := Path(name))
+    ]
+
+
+def resolve(data: Path | str | None) -> list[Source]:
+    if not data:
+        return [Source("Python's source", None, listing.find_text(None), [], [])]
+    return [locate(name)._replace(name=name, weight=weight) for name, weight in parse(data)]
+
+
+def locate(name: str) -> Source:
+    path = Path(name)
+    if hub.knows(name):
+        splits = hub.files(name)
+        files = {file: split_of(split) for split, files in splits.items() for file in files}
+        return divide(files if len(splits) > 1 else dict.fromkeys(files, "train"), [], name)
+    if not path.exists() and os.path.exists(f"{name}.idx"):  # Megatron's prefix
+        path = Path(f"{name}.bin")
+    if path.is_file():
+        return Source(name, None, listing.find_files(path), [], [])
+    tops = [path] if os.path.lexists(path) else matches(name)
+    found = list(dict.fromkeys(file for top in tops for file in listing.find_files(top)))
+    root = path if path.is_dir() else Path(os.path.commonpath([top.parent for top in tops]))
+
+    data = [file for file in found if not re.fullmatch(ABOUT, file.name, re.IGNORECASE)]
+    tokens, rows = ([file for file in data if kind(file) == wanted] for wanted in ("tokens", "rows"))
+    plain = [file for file in data if suffix(file) in (".txt", ".text", ".raw")]
+    named = {file: split_of(str(file.relative_to(root))) for file in tokens or data}
+    # In a folder of source code or of stories, "test" in a name is no split, and a README is text like any.
+    is_dataset = tokens or len(rows) > len([file for file in found if file.suffix != ".md"]) / 4
+    is_dataset = is_dataset or (
+        "train" in named.values() and 2 * sum(bool(named[f]) for f in plain) > len(data)
+    )
+    if not is_dataset:
+        card = [file for file in found if file.name == "README.md" and hub.front_matter(file) and plain]
+        return Source(name, None, [file for file in found if file not in card], [], card)
+    if set(named.values()) <= {"val", "test"} or "train" not in named.values():
+        # With no training split, train on the files outside any split, or on all if there are none.
+        some = None in named.values()
+        named = {file: (split or "train") if some else "train" for file, split in named.items()}
+    return divide(named, [file for file in found if file not in named and file.suffix != ".idx"], name)
+
+
+def split_of(name: str) -> str | None:
+    """The split that a path names first, by the words that Hugging Face's datasets knows."""
+    words = re.findall(r"[a-z]+", name.lower())
+    return next((split for word in words for split in SPLITS if re.fullmatch(SPLITS[split], word)), None)
+
+
+def divide(splits: dict[Path, str | None], left_out: list[Path], name: str) -> Source:
+    """The test split is never trained on. It validates if nothing else does."""
+    validating = "val" if "val" in splits.values() else "test"
+    train, val = ([file for file in splits if splits[file] == wanted] for wanted in ("train", validating))
+    if not train:
+        raise InputError(f"--data: {name} has no split to train on")
+    left_out = left_out + [file for file in splits if splits[file] not in ("train", validating)]
+    return Source(name, None, train, val, left_out)

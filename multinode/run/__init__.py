@@ -1,1 +1,0 @@
-"""Kept for the scripts of release 0.1.0."""

@@ -1,3 +1,0 @@
-"""Kept for the scripts of release 0.1.0."""
-
-from multinode.compat.vanilla import Base

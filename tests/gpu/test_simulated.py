@@ -1,0 +1,125 @@
+"""Both scripts on a simulated GPU, which fails on what a CPU forgives."""
+
+import re
+
+import bare
+import pytest
+from harness import FIVE, PAIRS, SCRIPTS, SUPPORT, TASKS, beyond, rows, sample, steps_saved
+
+STAGES = [f"deepspeed_stage_{stage}" for stage in ("1", "3", "2_offload", "3_offload")]
+EVERY = PAIRS + [(script, stage) for stage in STAGES for script in SCRIPTS]
+# An optimizer that is offloaded runs on the host, which must wait for the gradients in every step.
+ON_THE_DEVICE = [pair for pair in EVERY if not pair[1].endswith("offload")]
+STAGE_3 = "vanilla", "deepspeed_stage_3"  # which gathers the weights on a side stream
+
+
+def alternating(script, strategy):
+    return strategy in FIVE and (script == "vanilla") == (FIVE.index(strategy) % 2 == 1)
+
+
+@pytest.fixture
+def short(tiny):
+    return tiny | {"max_steps": 6, "warmup_steps": 2, "eval_every": 3}
+
+
+@pytest.fixture
+def simulate(train):
+    def simulate(script, flags, env=None, **more):
+        flags = flags | {"accelerator": "cuda", "precision": "fp32"} | more
+        return train(SUPPORT / "simulated_cuda.py", 2, flags, {"SCRIPT": SCRIPTS[script]} | (env or {}))
+
+    return simulate
+
+
+@pytest.fixture
+def careless(simulate, short):
+    def careless(script, *mistakes, **more):
+        return simulate(script, short, {"MISTAKES": ",".join(mistakes)}, task=TASKS / "careless.py", **more)
+
+    return careless
+
+
+@pytest.mark.parametrize("script, strategy", sample(EVERY, alternating))
+def test_a_strategy_validates_saves_and_resumes_on_the_curve(simulate, short, run, script, strategy):
+    first = simulate(script, short, strategy=strategy, stop_after=3).ok()
+    assert "devices   simulated" in first.log and steps_saved(run) == [3]
+    simulate(script, {"resume": True}, strategy=strategy).ok()
+    bare.follows(run, short)
+
+
+@pytest.mark.parametrize(
+    "script, strategy",
+    sample(ON_THE_DEVICE, lambda *pair: pair in [*PAIRS, STAGE_3] and not alternating(*pair)),
+)
+def test_a_step_that_does_not_log_does_not_wait(simulate, short, script, strategy):
+    log = simulate(script, short, strategy=strategy, max_steps=7, log_every=4, eval_every=4).ok().log
+    # Were the loss read in every step, none would be judged.
+    assert sorted(re.findall(r"Step (\d) did not wait", log)) == sorted("2356" * 2)
+
+
+# Not tensor parallel: in a CPU build, autograd aborts on its tensors that claim to be on CUDA.
+OPTIONS = [{"pipeline_parallel": 2}, {"ema": 0.9, "strategy": "fsdp"}]
+OPTIONS += map(beyond, [{"context_parallel": 2}, {"reshard_every": "step"}, {"vocab_size": 4096}])
+
+
+@pytest.mark.parametrize("option", OPTIONS, ids=str)
+def test_an_option_stays_on_the_device_and_does_not_wait(simulate, short, option):
+    log = simulate("vanilla", short | option, max_steps=7, log_every=4, eval_every=4).ok().log
+    assert sorted(re.findall(r"Step (\d) did not wait", log)) == sorted("2356" * 2)
+
+
+@pytest.mark.parametrize("script", [beyond("vanilla"), "lightning"])
+def test_ddp_is_not_built_on_a_side_stream(simulate, short, script):
+    assert "side stream" not in simulate(script, short, strategy="ddp", stop_after=1).ok().log
+
+
+def test_a_block_with_keyword_inputs_is_recomputed_with_the_same_dropout(simulate, short, run):
+    flags = short | {"task": TASKS / "keywords.py", "dropout": 0.3, "strategy": "ddp"}
+    simulate("vanilla", flags, run_name="kept").ok()
+    simulate("vanilla", flags, activation_checkpointing=True).ok()
+    norms = [[row["grad_norm"] for row in rows(one) if "loss" in row] for one in (run, run.with_name("kept"))]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-5)
+
+
+def test_a_side_stream_is_noticed(simulate, short):
+    assert "side stream" in simulate("vanilla", short, strategy="fsdp", stop_after=1).ok().log
+
+
+@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
+def test_deepspeed_names_a_gradient_that_is_not_finite(simulate, short, script):
+    flags = short | {"task": TASKS / "faulty.py", "strategy": "deepspeed", "log_every": 3}
+    result = simulate(script, flags, {"FAULT": "nan_gradient:1:5"})
+    assert "DeviceError" not in result.failed("not finite at step 3").log
+
+
+@pytest.mark.parametrize("mistake", ["host_vector", "host_number_stacked", "host_number_changed"])
+def test_two_devices_in_one_operation_fail(careless, mistake):
+    careless("vanilla", mistake).failed("got tensors of two devices")
+
+
+def test_a_number_on_the_host_may_join_in_arithmetic(careless):
+    careless("vanilla", "host_number", stop_after=1).ok()
+
+
+def test_a_draw_from_a_generator_without_a_seed_fails(careless):
+    careless("vanilla", "own_generator").failed("a generator of its own, which was never seeded")
+
+
+def test_each_kind_of_wait_fails_a_step_that_does_not_log(careless):
+    waits = ["item", "tolist", "condition", "to_host", "to_device", "mask", "synchronize", "in_backward"]
+    log = careless("vanilla", *waits, log_every=3).failed("step 2 logs nothing, but waits").log
+    lines = (TASKS / "careless.py").read_text().splitlines()
+    blamed = {lines[int(line) - 1].split('"')[1] for line in re.findall(r"careless\.py:(\d+)$", log, re.M)}
+    assert blamed == set(waits)
+
+
+def test_weights_drawn_on_the_unseeded_device_fail_under_lightning_alone(careless):
+    mistakes = "gpu_stays_default", "gpu_never_seeded"
+    careless("lightning", *mistakes).failed("normal_", "the device's generator, which was never seeded")
+    careless("vanilla", *mistakes, run_name="other", stop_after=1).ok()
+
+
+def test_weights_drawn_on_the_seeded_device_leave_the_curve(careless, short, run):
+    careless("lightning", "gpu_stays_default").ok()
+    with pytest.raises(AssertionError, match="Mismatched elements: 6 / 6"):
+        bare.follows(run, short)

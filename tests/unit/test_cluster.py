@@ -1,0 +1,87 @@
+"""Reading a launcher's variables, choosing an interface, and watching a rank."""
+
+import gc
+import threading
+import weakref
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from multinode.cluster import diagnosis, launcher, network, slurm, timeline
+
+pytestmark = pytest.mark.quick
+
+
+def test_a_heartbeat_keeps_no_tensor_alive():
+    def forward():
+        logits = torch.zeros(1)
+        heartbeat = threading.Thread(target=diagnosis.observe, args=(diagnosis.Status(), True))
+        heartbeat.start()
+        heartbeat.join()
+        return weakref.ref(logits)
+
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "pattern, chosen",
+    [
+        ("eno", "eno1 eno10"),
+        ("=eno1", "eno1"),
+        ("ib,lo", "lo ib0"),
+        ("^lo,eno", "ib0"),
+        ("^=eno1", "lo eno10 ib0"),
+    ],
+)
+def test_nccl_interface_patterns(pattern, chosen):
+    assert network.matching(pattern, ["lo", "eno1", "eno10", "ib0"]) == chosen.split()
+
+
+@pytest.mark.parametrize("counts, hosts", [("2(x2),1", "aabbc"), ("3,1(x2)", "aaabc")])
+def test_slurm_task_counts(counts, hosts):
+    assert slurm.task_hosts({"SLURM_STEP_TASKS_PER_NODE": counts, "SLURM_STEP_NODELIST": "a,b,c"}) == list(
+        hosts
+    )
+
+
+def test_a_batch_shell_is_not_a_rank():
+    assert (
+        launcher.detect({"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_JOB_ID": "1"}).launcher == "python"
+    )
+
+
+@given(st.integers(0, 2**32))
+def test_the_port_is_below_the_ephemeral_range(job):
+    assert 1024 < launcher.port({}, job) < 32768
+
+
+@given(st.integers(1, 8), st.integers(1, 8))
+def test_the_tasks_of_a_node_start_one_rank_per_gpu(tasks, gpus):
+    env = {"SLURMD_NODENAME": "a", "SLURM_GPUS_ON_NODE": str(gpus)}
+    place = launcher.Place(
+        "srun", world_size=tasks + 1, expected_hosts=["a"] * tasks + ["b"], rank_per_gpu=True
+    )
+    ranks = launcher.ranks_on_node(place, None, env | {"SLURM_GPUS": "a100:16"}) or tasks
+    shares = [launcher.share_of_task(ranks, place, env | {"SLURM_LOCALID": str(n)}) for n in range(tasks)]
+    assert sum(shares) == gpus and shares[0] == max(shares) <= min(shares) + 1
+
+
+def test_a_slow_first_step_never_counts_as_the_length_of_a_step(monkeypatch, tmp_path):
+    """The job would otherwise requeue itself long before its time limit."""
+    job = SimpleNamespace(listeners=[], watchdog=SimpleNamespace(), services=ExitStack(), step=0, last=30)
+    line, now, lengths = timeline.Timeline(job, tmp_path), 0, []
+    line.over.set()
+    monkeypatch.setattr(timeline, "time", SimpleNamespace(time=lambda: now))
+    for job.step in range(1, 31):
+        line("training", job.step)
+        lengths.append(line.longest_step)
+        now += 700 if job.step == 1 else 2
+    assert lengths == [0, 0] + [2] * 28
