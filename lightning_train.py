@@ -19,12 +19,11 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
-from multinode import Job, Task
+from multinode import Job
 from multinode.data import Batch
-from multinode.lightning import placement, quiet
+from multinode.lightning import Portable, quiet
 from multinode.recipe import libraries
-from multinode.recipe.flags import Flags
-from multinode.recipe.lightning import LogMetrics, SaveRun, TaskData
+from multinode.recipe.lightning import LogMetrics, SaveRun, TaskData, trainer_options
 from multinode.recipe.run import Run
 from multinode.recipe.schedule import Schedule
 from multinode.tasks.datasets import load_datasets
@@ -40,27 +39,20 @@ def main(launch: recipe.Launch) -> None:
     net = build_model(task, flags.seed, flags.dry_run)  # on the meta device, if the task has initialize()
     run = Run(launch, job, net, train_set, val_set)  # resolves "auto", and prints the plan
     if run.has_work:
-        train(run, job, Module(flags, task, net), TaskData(run))
+        train(run, job, net)
     job.finish()  # waits for the last save, and requeues the job if Slurm has warned of the time limit
 
 
-def train(run: Run, job: Job, module: "Module", data: TaskData) -> None:
+def train(run: Run, job: Job, net: nn.Module) -> None:
     quiet()  # hides Lightning's banners, which repeat the printed plan
-    flags, autosave = run.flags, SaveRun(run)
+    strategy = libraries.lightning_strategy(run)  # from multinode/strategies/<name>/lightning.py
+    module, data, autosave = Module(run, net, strategy), TaskData(run), SaveRun(run)
     trainer = L.Trainer(
-        **placement(job),
-        accelerator=job.device.type,
-        strategy=libraries.lightning_strategy(run),
+        **trainer_options(run),  # the devices, accumulation and when to validate
+        strategy=strategy,
         callbacks=[LogMetrics(run), autosave],  # add EarlyStopping, ModelCheckpoint and so on here
         logger=False,  # or any of Lightning's; LogMetrics writes metrics.jsonl and W&B in any case
         default_root_dir=run.path / "lightning",
-        max_epochs=1,  # our loader yields the whole run as one epoch
-        accumulate_grad_batches=run.accumulation,
-        val_check_interval=(flags.eval_every or run.length) * run.accumulation,
-        check_val_every_n_epoch=None,
-        num_sanity_val_steps=-1 if run.validate_first else 0,  # a pretrained model's score before training
-        use_distributed_sampler=False,  # each rank's loader has its own share already
-        inference_mode=False,  # weights that were all-gathered in inference mode cannot be trained
         enable_progress_bar=False,
         enable_model_summary=False,
     )
@@ -69,17 +61,22 @@ def train(run: Run, job: Job, module: "Module", data: TaskData) -> None:
 
 class Module(L.LightningModule):
     wrapped_child = "model"  # checkpoints have the names of the task's own model, as vanilla.py's do
-    trainer: Any  # its strategy is one of multinode/strategies/<name>/lightning.py
 
-    def __init__(self, flags: Flags, task: Task, net: nn.Module) -> None:
+    def __init__(self, run: Run, net: nn.Module, strategy: Portable) -> None:
         super().__init__()
-        self.flags, self.task = flags, task
-        # Called with a batch, it returns the loss.
-        options = flags.precision, flags.compile, flags.activation_checkpointing
-        self.model = TaskModule(task, net, flags.seed, *options)
+        flags = self.flags = run.flags
+        self.task, self.validation, self.strategy = run.task, run.validation, strategy
+        self.model = TaskModule(  # called with a batch, it returns the loss
+            run.task,
+            net,
+            flags.seed,
+            flags.precision,
+            compile=flags.compile,
+            activation_checkpointing=flags.activation_checkpointing,
+        )
 
     def configure_model(self) -> None:
-        self.trainer.strategy.materialize(self.model)  # makes the weights, and shards them block by block
+        self.strategy.materialize(self.model)  # makes the weights, and shards them block by block
 
     def configure_optimizers(self) -> Any:
         flags, betas = self.flags, (self.flags.beta1, self.flags.beta2)
@@ -92,14 +89,14 @@ class Module(L.LightningModule):
         return self.model(batch.data) * batch.weight  # so that every token counts the same
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.trainer.strategy.clip_gradients(self.flags.grad_clip)  # gradient_clip_val would hide the norm
+        self.strategy.clip_gradients(self.flags.grad_clip)  # gradient_clip_val would hide the norm
 
     def validation_step(self, batch: Batch) -> None:
         values = self.model(batch.data, validate=True)
-        self.trainer.datamodule.validation.add(values, batch.weight)  # padding has weight 0
+        self.validation.add(values, batch.weight)  # padding has weight 0
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.trainer.datamodule.validation.result())  # val_loss and so on, for callbacks too
+        self.log_dict(self.validation.result())  # val_loss and so on, for callbacks too
 
 
 if __name__ == "__main__":

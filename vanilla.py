@@ -6,8 +6,8 @@ sbatch vanilla.sh --run_name=first --resume         go on from the newest checkp
 python vanilla.py --task=my_task.py --strategy=fsdp your own model, sharded
 python vanilla.py --help                            every flag
 
-DDP and FSDP are written out. DeepSpeed, FairScale and Horovod insist on running parts of a step, so they come
-as an `engine`. Delete its branches, and what is left is plain PyTorch.
+The loop talks to an `engine`, which distribute() chooses once. DDP and FSDP are written out below.
+DeepSpeed, FairScale and Horovod have the same three methods, in multinode/strategies/<name>/vanilla.py.
 """
 
 from multinode import recipe
@@ -23,18 +23,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from multinode import Job
 from multinode.checkpoint.replicas import copy_buffers_from_rank_0
 from multinode.data import Batch
 from multinode.metrics import Metrics
-from multinode.optim.norm import by_mesh, total_norm
+from multinode.optim.clipping import clip
+from multinode.optim.scaler import Scaler
 from multinode.recipe import libraries
-from multinode.recipe.run import Run, every
+from multinode.recipe.run import Run
 from multinode.recipe.schedule import lr_factor
-from multinode.strategies import context, ddp, fsdp, pipeline, tensor
+from multinode.strategies import ddp, fsdp, pipeline, splitting
 from multinode.strategies.engine import Engine, need_elementwise
 from multinode.tasks.datasets import load_datasets
 from multinode.tasks.module import TaskModule
@@ -56,141 +57,52 @@ def main(launch: recipe.Launch) -> None:
 
 def train(run: Run, job: Job, net: nn.Module) -> None:
     flags, checkpoints, scaler = run.flags, run.checkpoints, run.scaler  # scales the loss under fp16
-    model, optimizer, engine = distribute(run, job, net)
-    peak_rates = [group["lr"] for group in optimizer.param_groups]
+    engine = distribute(run, job, net)
+    forward_backward = pipeline.forward_backward if run.layout.pipeline > 1 else accumulate
+    groups = engine.optimizer.param_groups
+    peak_rates = [group["lr"] for group in groups]
 
-    # Whatever is in this dictionary is saved and restored, on any number of ranks.
-    state = run.complete_state(engine.state if engine else {"model": model, "optimizer": optimizer})
+    state = run.complete_state(
+        engine.state
+    )  # all that is in it is saved and restored, on any number of ranks
     done = checkpoints.restore(state, param_groups=False)
     if run.init_from:
         checkpoints.load_weights(state["model"], run.init_from)
-    metrics = run.start_logging(done, model)  # metrics.jsonl, the screen and W&B
+    metrics = run.start_logging(done, engine.module)  # metrics.jsonl, the screen and W&B
 
     loader = run.train_batches.after(done, run.last_step)  # a step's samples follow from its number
     if run.validate_first:
-        validate(run, job, model, metrics)
+        validate(run, job, engine.module, metrics)
 
     for step in job.steps(done, run.last_step):  # after a signal, this ends at the same step on every rank
-        for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
+        for group, peak in zip(groups, peak_rates, strict=True):
             group["lr"] = peak * lr_factor(step, flags, run.task)
         batches = next(loader)
-        if isinstance(model, pipeline.Stage):
-            loss = model.forward_backward(batches, scaler)
-        else:
-            loss = forward_backward(run, job, model, engine, batches)
-
+        loss = forward_backward(job, engine, batches, scaler)
         job.mark("optimizer")  # tells the watchdog where this rank is, in case it hangs
-        grad_norm = engine.step(flags.grad_clip, scaler) if engine else update(run, model, optimizer)
-        if run.ema:
-            run.ema.update()
+        grad_norm = engine.step(flags.grad_clip, scaler)
 
-        # Pass tensors: .item() would make the CPU wait for the GPU at every step.
-        values = {"loss": loss, "grad_norm": grad_norm} | run.logged(batches)
-        metrics.add(step, samples=run.global_batch_size, tokens=batches.tokens, **values)
-        if every(step, flags.log_every) or job.stopping:
-            metrics.log(step, lr=optimizer.param_groups[0]["lr"], **scaler.values())
-        if every(step, flags.checkpoint_every) or checkpoints.due or job.stopping:
+        # These are tensors: .item() would make the CPU wait for the GPU at every step.
+        run.after_step(step, batches, loss, grad_norm, groups[0]["lr"])
+        if run.save_due(step):
             checkpoints.save(step, state)  # in the background, and before a validation that might hang
         if run.validation_due(step):
-            validate(run, job, model, metrics)
+            validate(run, job, engine.module, metrics)
             if job.interrupted or run.validation.is_best:  # a signal may have come during the validation
                 checkpoints.save(step, state)
 
 
-def distribute(run: Run, job: Job, net: nn.Module) -> tuple[nn.Module, torch.optim.Optimizer, Engine | None]:
-    """Wrap the model and make its optimizer. Called with a batch, the wrapped model returns the loss."""
-    flags, task = run.flags, run.task
-    model = TaskModule(task, net, flags.seed, flags.precision, flags.compile, flags.activation_checkpointing)
-
-    def make_optimizer() -> torch.optim.Optimizer:  # called after sharding, which replaces the parameters
-        groups = parameter_groups(task, net, flags.lr, flags.weight_decay)
-        own = own_optimizer(task, groups, flags.lr)
-        return own or torch.optim.AdamW(groups, flags.lr, (flags.beta1, flags.beta2), flags.eps, fused=True)
-
-    if flags.strategy == "fsdp" or run.layout.splits_model:
-        sharded = shard(run, job, model)
-        return sharded, need_elementwise(make_optimizer(), "fsdp"), None
-    if flags.strategy == "ddp":
-        model.materialize(job.device)
-        if job.world_size == 1:  # alone, DDP would only copy the gradients
-            return model, make_optimizer(), None
-        unused = task.unused_parameters
-        wrapped = DistributedDataParallel(model, find_unused_parameters=unused, **ddp.options(model))
-        if flags.reduce_dtype == "bf16":
-            wrapped.register_comm_hook(None, ddp.bf16_all_reduce)
-        return wrapped, make_optimizer(), None
-    engine = libraries.engine(flags, job, model, make_optimizer)  # multinode/strategies/<name>/vanilla.py
-    return engine.module, engine.optimizer, engine
-
-
-def shard(run: Run, job: Job, whole: Any) -> nn.Module:
-    """Apply FSDP. Tensor, pipeline and context parallel each have one file in multinode/strategies/."""
-    layout, model, net = run.layout, whole, whole.net
-    # Plain FSDP has the one axis "shard". Under --hybrid_shard, each node is a row of ("replicate", "shard").
-    mesh = DeviceMesh(job.device.type, layout.mesh(), mesh_dim_names=tuple(layout.axes))
-    # By default, gradients are summed in fp32 for accuracy. Casting the inputs would round the targets too.
-    policy = MixedPrecisionPolicy(model.dtype, run.reduce_dtype, cast_forward_inputs=False)
-    reshard = False if run.flags.reshard_every == "step" or layout.pipeline > 1 else None
-
-    if layout.context > 1:
-        context.parallelize(net, layout)
-    plan = tensor.resolve(net, whole.task.tensor_plan(net)) if layout.tensor > 1 else {}
-    if layout.pipeline > 1:
-        model = pipeline.Stage(whole, mesh.get_local_rank("pipeline"), layout.pipeline)
-    for block in model.materialize_blocks(job.device):  # one by one, so no rank holds the whole model
-        if layout.tensor > 1:
-            tensor.parallelize(block, plan, mesh["tensor"])
-        fsdp.prepare(block, mesh[layout.fsdp_axes], policy)  # for BatchNorm, and outputs that are views
-        fully_shard(block, mesh=mesh[layout.fsdp_axes], mp_policy=policy, reshard_after_forward=reshard)
-    if layout.pipeline > 1:
-        model.connect(job, layout, run.accumulation)
-    return model
-
-
-def forward_backward(
-    run: Run, job: Job, model: nn.Module, engine: Engine | None, batches: list[Batch]
-) -> Tensor:
-    """Accumulate one step's gradients, and return this rank's loss."""
+def accumulate(job: Job, engine: Engine, batches: list[Batch], scaler: Scaler) -> Tensor:
+    """Add up one step's gradients, and return this rank's loss."""
     total = torch.zeros((), device=job.device)
     for batch in batches:
-        with engine.sync(batch.last) if engine else gradient_sync(run, model, batch.last):
+        with engine.sync(batch.last):  # replicas need to exchange their gradients only after the last batch
             job.mark("forward")
-            loss = model(batch.data) * (batch.weight / len(batches))  # so that every token counts the same
+            loss = engine.module(batch.data) * (batch.weight / len(batches))  # so every token counts the same
             job.mark("backward")
-            if engine:
-                engine.backward(run.scaler.scale(loss))
-            else:
-                run.scaler.scale(loss).backward()
+            engine.backward(scaler.scale(loss))
         total += loss.detach()
     return total
-
-
-def gradient_sync(run: Run, model: nn.Module, last: bool) -> AbstractContextManager[object]:
-    """Replicas need to exchange their gradients only after a step's last batch."""
-    if isinstance(model, DistributedDataParallel) and not last:
-        return model.no_sync()
-    if isinstance(model, FSDPModule) and run.flags.reshard_every == "step":  # less traffic, and more memory
-        model.set_requires_gradient_sync(last)
-        model.set_reshard_after_backward(last)
-    elif isinstance(model, FSDPModule):  # each batch's gradients are sharded at once
-        model.set_requires_all_reduce(last)
-    return nullcontext()
-
-
-def update(run: Run, model: nn.Module, optimizer: torch.optim.Optimizer) -> Tensor:
-    """Clip and step. Returns the gradient's norm before clipping."""
-    run.scaler.unscale(model)
-    # These lines do what clip_grad_norm_() does, which cannot take a model that lies on several meshes.
-    norm = model.total_norm() if isinstance(model, pipeline.Stage) else total_norm(model.parameters())
-    if run.flags.grad_clip:
-        for weights in by_mesh(model.parameters()):
-            nn.utils.clip_grads_with_norm_(weights, run.flags.grad_clip, norm)
-    run.scaler.update(norm, model)  # under fp16 or --skip_bad_steps, this drops a gradient that is not finite
-    optimizer.step()
-    # DDP's gradients live in its buckets. Set to None, they would accumulate in new memory.
-    in_buckets = isinstance(model, DistributedDataParallel) and not model.find_unused_parameters
-    optimizer.zero_grad(set_to_none=not in_buckets)
-    return norm
 
 
 @torch.no_grad()
@@ -205,6 +117,111 @@ def validate(run: Run, job: Job, model: nn.Module, metrics: Metrics) -> None:
         else:
             metrics.write(job.step, validation.result())
         model.train()
+
+
+def distribute(run: Run, job: Job, net: nn.Module) -> Engine:
+    """Wrap the model and make its optimizer. Called with a batch, the wrapped model returns the loss."""
+    flags = run.flags
+    model = TaskModule(
+        run.task,
+        net,
+        flags.seed,
+        flags.precision,
+        compile=flags.compile,
+        activation_checkpointing=flags.activation_checkpointing,
+    )
+    if run.layout.pipeline > 1:
+        return Pipeline(run, job, model)
+    if flags.strategy == "fsdp" or run.layout.splits_model:
+        return FSDP(run, job, model)
+    if flags.strategy == "ddp":
+        return DDP(run, job, model)
+    return libraries.engine(flags, job, model, lambda: make_optimizer(run))
+
+
+def make_optimizer(run: Run) -> torch.optim.Optimizer:
+    """Call this after sharding, which replaces the parameters."""
+    flags = run.flags
+    groups = parameter_groups(run.task, run.net, flags.lr, flags.weight_decay)
+    own = own_optimizer(run.task, groups, flags.lr)
+    return own or torch.optim.AdamW(groups, flags.lr, (flags.beta1, flags.beta2), flags.eps, fused=True)
+
+
+class DDP:
+    """Every rank holds the whole model, and the backward pass averages the gradients."""
+
+    def __init__(self, run: Run, job: Job, model: TaskModule) -> None:
+        model.materialize(job.device)
+        self.module: Any = model
+        self.alone, unused = job.world_size == 1, run.task.unused_parameters
+        if not self.alone:  # alone, DDP would only copy the gradients
+            self.module = DistributedDataParallel(model, find_unused_parameters=unused, **ddp.options(model))
+            if run.flags.reduce_dtype == "bf16":
+                self.module.register_comm_hook(None, ddp.bf16_all_reduce)
+        # DDP's gradients live in its buckets. Set to None, they would accumulate in new memory.
+        self.set_to_none = self.alone or unused
+        self.optimizer = make_optimizer(run)
+        self.state = {"model": self.module, "optimizer": self.optimizer}
+
+    def sync(self, last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if last or self.alone else self.module.no_sync()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def step(self, max_norm: float, scaler: Scaler) -> Tensor:
+        norm = clip(self.module, max_norm, scaler)
+        self.optimizer.step()
+        self.optimizer.zero_grad(self.set_to_none)
+        return norm
+
+
+class FSDP:
+    """Every rank holds a shard of each weight, and gathers a block while that block runs."""
+
+    def __init__(self, run: Run, job: Job, model: Any) -> None:
+        layout, self.module = run.layout, model
+        self.keep_whole = (
+            run.flags.reshard_every == "step" or layout.pipeline > 1
+        )  # less traffic, more memory
+        # Plain FSDP has the one axis "shard". --hybrid_shard adds "replicate", across the nodes.
+        mesh = DeviceMesh(job.device.type, layout.mesh(), mesh_dim_names=tuple(layout.axes))
+        shards, reshard = mesh[layout.fsdp_axes], False if self.keep_whole else None
+        # Gradients are summed in fp32 by default. Casting the inputs would round the targets too.
+        policy = MixedPrecisionPolicy(model.dtype, run.reduce_dtype, cast_forward_inputs=False)
+        for block in splitting.blocks(model, layout, mesh, job.device):  # applies tensor and context parallel
+            fsdp.prepare(block, shards, policy)  # for BatchNorm, and outputs that are views
+            fully_shard(block, mesh=shards, mp_policy=policy, reshard_after_forward=reshard)
+        self.optimizer = need_elementwise(make_optimizer(run), "fsdp")
+        self.state = {"model": model, "optimizer": self.optimizer}
+        self.norm_of: Any = None  # the usual norm
+
+    def sync(self, last: bool) -> AbstractContextManager[object]:
+        if self.keep_whole:
+            self.module.set_requires_gradient_sync(last)
+            self.module.set_reshard_after_backward(last)
+        else:  # each batch's gradients are sharded at once
+            self.module.set_requires_all_reduce(last)
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def step(self, max_norm: float, scaler: Scaler) -> Tensor:
+        norm = clip(self.module, max_norm, scaler, self.norm_of)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+
+class Pipeline(FSDP):
+    """Every rank holds some of the layers, which are sharded among the ranks of its stage."""
+
+    def __init__(self, run: Run, job: Job, model: TaskModule) -> None:
+        stage = pipeline.Stage(model, run.layout.place(job.rank, "pipeline"), run.layout.pipeline)
+        super().__init__(run, job, stage)
+        stage.connect(job, run.layout, run.accumulation)
+        self.norm_of = stage.total_norm
 
 
 if __name__ == "__main__":

@@ -28,9 +28,9 @@ def main(launch: recipe.Launch) -> None:
     net = build_model(launch.task, launch.flags.seed)
     run = Run(launch, job, net, train_set, val_set)
     vanilla.distribute(run, job, net)
-    worst, whole = max(job.gather(peak() - imports)), 4 * run.parameters
+    worst, whole = max(job.gather(peak() - imports)), 4 * (run.plan.facts.trained + run.plan.facts.frozen)
     words = f"A rank's peak is {worst / 1e6:.0f} MB above the {imports / 1e6:.0f} MB of the imports"
-    job.last_words = lambda: f"{words}: {worst / whole:.0%} of the fp32 model's {whole / 1e6:.0f} MB."
+    job.finish_with(lambda: f"{words}: {worst / whole:.0%} of the fp32 model's {whole / 1e6:.0f} MB.")
     job.finish()
 
 

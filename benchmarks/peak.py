@@ -8,8 +8,10 @@ The profiler reports every allocation, from before the model is built until the 
 import json
 import runpy
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from torch.profiler import ProfilerActivity, profile
 
@@ -31,8 +33,8 @@ def peak_of(events: list[dict[str, Any]]) -> int:
 
 
 def stop(phase: str, step: int) -> None:
-    if phase in ("saving", "validating"):
-        job.listeners.remove(stop)
+    if phase in ("saving", "validating") and not stopped.is_set():
+        stopped.set()
         profiler.stop()
         with tempfile.TemporaryDirectory() as folder:
             profiler.export_chrome_trace(f"{folder}/trace.json")
@@ -43,7 +45,8 @@ def stop(phase: str, step: int) -> None:
 launch = recipe.start()
 script = runpy.run_path(str(Path(__file__).parents[1] / "vanilla.py"))
 job, profiler = launch.connect(), profile(activities=[ProfilerActivity.CPU], profile_memory=True)
-launch.connect = lambda: job  # type: ignore[method-assign]
-job.listeners.append(stop)
+stopped = threading.Event()
+job.on_mark(stop)
 profiler.start()
-script["main"](launch)
+with mock.patch.object(recipe.Launch, "connect", return_value=job):
+    script["main"](launch)

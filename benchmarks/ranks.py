@@ -4,6 +4,7 @@ No bytes move, so this shows only our own work. The thread that writes a checkpo
 planner needs real answers, and on rank 0 it does handle a plan from every rank.
 """
 
+import dataclasses
 import os
 import runpy
 import statistics
@@ -16,6 +17,7 @@ from unittest import mock
 
 from benchmarks.timing import ROOT, words
 from multinode import recipe
+from multinode.cluster.ranks import Ranks
 
 
 def be_rank_0(ranks: int, folder: str) -> None:
@@ -23,7 +25,9 @@ def be_rank_0(ranks: int, folder: str) -> None:
     flags += words(strategy="ddp", reduce_dtype="bf16", accelerator="cpu", eval_every=0, eval_samples=1)
     launch = recipe.start(flags + words(out_dir=folder, wandb="disabled"))
     launch.flags.global_batch_size = 2 * ranks
-    launch.hosts = launch.watchdog.hosts = [f"node{rank // 4}" for rank in range(ranks)]
+    hosts = tuple(f"node{rank // 4}" for rank in range(ranks))
+    launch = dataclasses.replace(launch, hosts=list(hosts))
+    launch.arrival.watchdog.ranks = Ranks(hosts, hosts)
 
     import torch.distributed as dist
     from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
@@ -32,13 +36,13 @@ def be_rank_0(ranks: int, folder: str) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     new_group, script = dist.new_group, runpy.run_path(str(ROOT / "vanilla.py"))
     job, marks = launch.connect(), list[tuple[str, float]]()
-    launch.connect = lambda: job  # type: ignore[method-assign]
-    job.listeners.append(lambda phase, step: marks.append((phase, time.perf_counter())))
+    job.on_mark(lambda phase, step: marks.append((phase, time.perf_counter())))
 
     def fake_group(*_: Any, **__: Any) -> Any:
         return new_group(backend="fake")
 
     with (
+        mock.patch.object(recipe.Launch, "connect", return_value=job),
         mock.patch.multiple(dist, init_process_group=mock.DEFAULT, new_group=fake_group),
         mock.patch("multinode.checkpoint.save.Saver.guard"),
         mock.patch("multinode.strategies.ddp.bf16_all_reduce", noop_hook),  # a fake all-reduce has no result
@@ -46,9 +50,8 @@ def be_rank_0(ranks: int, folder: str) -> None:
         script["main"](launch)
     starts = [at for phase, at in marks if phase == "training"]
     step = statistics.median(end - start for start, end in zip(starts, starts[1:], strict=False))
-    saves = [
-        end - start for (phase, start), (_, end) in zip(marks, marks[1:], strict=False) if phase == "saving"
-    ]
+    began = [at for phase, at in marks if phase == "saving"]
+    saves = [min((at for at in starts if at > start), default=start) - start for start in began[::3]]
     print(
         f"{ranks} ranks: {1000 * step:.1f} ms per step, "
         f"and a pause of {1000 * statistics.median(saves):.1f} ms per save"

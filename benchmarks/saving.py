@@ -19,28 +19,28 @@ def main(launch: recipe.Launch) -> None:
     train_set, val_set = load_datasets(launch.task, job, flags.seed)
     net = build_model(launch.task, flags.seed)
     run = Run(launch, job, net, train_set, val_set)
-    model, optimizer, engine = vanilla.distribute(run, job, net)
-    state = engine.state if engine else {"model": model, "optimizer": optimizer}
+    engine = vanilla.distribute(run, job, net)
+    state = engine.state
 
     checkpoints = Checkpoints(job, run.path)
     pauses, wholes, loader = [], [], run.train_batches.after(0)
     for step in range(1, run.last_step + 1):
-        vanilla.forward_backward(run, job, model, engine, next(loader))
-        engine.step(flags.grad_clip, run.scaler) if engine else optimizer.step()
+        vanilla.accumulate(job, engine, next(loader), run.scaler)
+        engine.step(flags.grad_clip, run.scaler)
         if step == 1:  # as the loop does, in the background of its second step
-            checkpoints.saver.reserve(state)
-            checkpoints.saver.wait()
+            checkpoints.open().reserve(state)
+            checkpoints.open().wait()
         job.barrier()
         began = time.perf_counter()
         checkpoints.save(step, state)
         job.barrier()  # training waits for the slowest rank
         pauses.append(time.perf_counter() - began)
-        checkpoints.saver.wait()  # which makes it a blocking save
+        checkpoints.open().wait()  # which makes it a blocking save
         wholes.append(time.perf_counter() - began)
     shares = [pause / whole for pause, whole in zip(pauses, wholes, strict=True)]
     job.say(f"First save: a pause of {pauses[0]:.2f} s, of {wholes[0]:.2f} s in all: {shares[0]:.0%}")
     pause, whole, share = (statistics.median(values[1:]) for values in (pauses, wholes, shares))
-    job.last_words = lambda: f"Later saves: a pause of {pause:.2f} s, of {whole:.2f} s in all: {share:.0%}"
+    job.finish_with(lambda: f"Later saves: a pause of {pause:.2f} s, of {whole:.2f} s in all: {share:.0%}")
     job.finish()
 
 

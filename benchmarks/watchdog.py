@@ -8,7 +8,7 @@ import struct
 import time
 
 from multinode import recipe
-from multinode.cluster.watchdog import Watchdog
+from multinode.cluster.watch.watchdog import Watchdog
 
 SECONDS = 10
 
@@ -21,7 +21,7 @@ def main(watchdog: Watchdog) -> None:
         time.sleep(0.005)
     busy, sent = (time.clock_gettime(clock) - before[0]) / SECONDS, (traffic(watchdog) - before[1]) / SECONDS
     if watchdog.rank == 0:
-        print(f"{len(watchdog.hosts)} ranks: {busy:.2%} of a core, and {sent:,.0f} bytes per second")
+        print(f"{len(watchdog.ranks.hosts)} ranks: {busy:.2%} of a core, and {sent:,.0f} bytes per second")
     watchdog.wait_for_all()
 
 
@@ -34,4 +34,4 @@ def traffic(watchdog: Watchdog) -> int:
 
 
 if __name__ == "__main__":
-    main(recipe.start().watchdog)
+    main(recipe.start().arrival.watchdog)

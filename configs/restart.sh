@@ -1,13 +1,15 @@
 #!/bin/bash
 # Run a Python script by srun, and again after a failure that a restart can cure: bash restart.sh train.py ...
-# The ranks say what has failed, and multinode/cluster/recovery.py decides. docs/restarts.md has the rules.
+# The ranks say what has failed, and multinode/cluster/restart/policy.py decides. docs/restarts.md has the rules.
 
 python=(${MULTINODE_IMAGE:+bash "$(dirname "$0")/container.sh"} python) # inside that image, if one is named
 # --export=ALL undoes sbatch --export=NONE, and --disable-status passes on the first Ctrl-C. There is no
 # --kill-on-bad-exit: the ranks end each other, and it would fail a job that Slurm is about to requeue.
 srun=(srun --export=ALL --disable-status)
+# srun answers TERM by killing its ranks, so keep it out of the process group that scancel --full signals.
+[[ $ENVIRONMENT == BATCH ]] && srun=(setsid "${srun[@]}")
 
-nodes="" stopped=""
+nodes="" # those to train on; empty for all
 if [[ ${MULTINODE_SPARE_NODES:=0} =~ [^0-9] ]] || ((10#$MULTINODE_SPARE_NODES >= SLURM_JOB_NUM_NODES)); then
     echo "multinode: MULTINODE_SPARE_NODES must be a number below the job's $SLURM_JOB_NUM_NODES nodes." >&2
     exit 2
@@ -15,18 +17,24 @@ elif ((10#$MULTINODE_SPARE_NODES)); then
     nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n "-$MULTINODE_SPARE_NODES" | paste -sd,)
 fi
 
+unset MULTINODE_RESTART_COUNT MULTINODE_RESTART_RUN MULTINODE_CODE # of a job that has submitted this one
+MULTINODE_SECRET=$(head -c 24 /dev/urandom | base64)               # so that no other user can pose as a rank
+export MULTINODE_SECRET
 cache=${MULTINODE_CACHE:-~/.cache/multinode}
 if ! folder=$(mkdir -p "$cache" && mktemp -d "$(realpath "$cache")/job_$SLURM_JOB_ID.XXXXXX"); then
     echo "multinode: this job cannot restart. Set MULTINODE_CACHE to a folder that all nodes can write to." >&2
     exec "${srun[@]}" "${python[@]}" "$@"
 fi
 export MULTINODE_RESTART_FOLDER=$folder
-unset MULTINODE_RESTART_COUNT MULTINODE_RESTART_RUN
+
+# Through Slurm, so that they can save. Before rank 0 has named its step, there is nothing to lose.
+stop_ranks() { if [[ -s $folder/step ]]; then scancel --signal=TERM "$(<"$folder/step")"; else kill "$pid"; fi; }
+
+stopped=""
 trap 'rm -rf "$folder"' EXIT
 trap 'stopped=1' INT # the terminal sends Ctrl-C to srun too
-trap 'stopped=1; kill -TERM "$step" 2>/dev/null' TERM HUP
-trap 'kill -USR1 "$step" 2>/dev/null' USR1
-exec 8<> <(:) # reading this is a sleep that starts no process
+trap 'stopped=1; stop_ranks' TERM HUP
+trap 'kill -USR1 "$pid"' USR1
 
 while true; do
     options=(${MULTINODE_RESTART_COUNT:+--overlap}) # Slurm may not have seen the last step end
@@ -36,15 +44,20 @@ while true; do
         options+=(${SLURM_NTASKS:+--ntasks=$((SLURM_NTASKS * count / SLURM_JOB_NUM_NODES))})
         unset SLURM_GPUS # which counts those of all nodes
     fi
-    "${srun[@]}" "${options[@]}" "${python[@]}" "$@" <&0 8<&- &
-    step=$!
-    ( # srun waits for ever for a node that is cut off
-        until compgen -G "$folder/failure_*" || ! kill -0 "$step"; do read -r -t 2 -u 8; done
-        read -r -t 10 -u 8
-        kill -KILL "$step"
-    ) &>/dev/null &
-    until wait "$step"; status=$? && ! kill -0 "$step"; do :; done 2>/dev/null # a signal ends a wait early
-    { kill -KILL $! && wait $!; } 2>/dev/null
+    as_started=() # after a restart or a requeue, run the copy of the code that the run has kept
+    rm -f "$folder/step"
+    ((MULTINODE_RESTART_COUNT + SLURM_RESTART_COUNT)) && as_started=(-m multinode.cluster.restart.code)
+
+    "${srun[@]}" "${options[@]}" "${python[@]}" "${as_started[@]}" "$@" <&0 &
+    pid=$!
+    # srun waits for ever for a node that is cut off, so end it ten seconds after a rank has reported a failure.
+    ticks=0
+    while kill -0 "$pid" 2>/dev/null; do
+        sleep 0.2
+        compgen -G "$folder/failure_*" >/dev/null && ((++ticks > 50)) && kill -KILL "$pid"
+    done 2>/dev/null
+    wait "$pid"
+    status=$?
 
     [[ $status == [02] || -n $stopped ]] && exit "$status"
     answer=$("${python[@]}" -m multinode.cluster.recovery "$status" </dev/null)

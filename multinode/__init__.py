@@ -18,7 +18,8 @@ from multinode.tasks.hooks import (
 if TYPE_CHECKING:
     from multinode import strategies
     from multinode.checkpoint import Checkpoints, PerRank
-    from multinode.cluster.job import Job, join
+    from multinode.cluster.job import Job
+    from multinode.cluster.joining import join
     from multinode.cluster.signals import ignore_signals
     from multinode.data import Batches, StepSampler
     from multinode.metrics import Metrics
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["join", "Job", "ignore_signals", "Checkpoints", "PerRank", "Batches", "StepSampler", "Metrics"]
 __all__ += ["Task", "flag", "InputError", "strategies", "log", "TensorParallel", "PipelineParallel"]
 __all__ += ["OwnSchedule", "ParameterGroups", "ExactMetrics", "GlobalBatch"]
-HOMES = {"join": "cluster.job", "Job": "cluster.job", "ignore_signals": "cluster.signals"}
+HOMES = {"join": "cluster.joining", "Job": "cluster.job", "ignore_signals": "cluster.signals"}
 HOMES |= {"Checkpoints": "checkpoint", "PerRank": "checkpoint", "Metrics": "metrics"}
 HOMES |= {"Batches": "data", "StepSampler": "data"}
 

@@ -1,4 +1,4 @@
-"""Printing: lines that leave a progress bar whole, and tables."""
+"""Printing: lines that leave a progress bar whole, failures, and tables."""
 
 import sys
 from collections.abc import Sequence
@@ -11,6 +11,12 @@ tqdm.monitor_interval = 0  # tqdm would start a thread of its own
 def say(text: str) -> None:
     tqdm.write(text)
     sys.stdout.flush()
+
+
+def complain(message: str) -> None:
+    """For what ends or restarts a job. It goes to the standard error, with our name in front."""
+    sys.stdout.flush()
+    print(f"multinode: {message}", file=sys.__stderr__, flush=True)  # torch's excepthook replaces sys.stderr
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -12,6 +12,8 @@ from multinode.errors import InputError, JobError
 
 FULL_DISK = "Check the free space and your quota."
 LARGEST_CONFIG = 2**20  # bytes
+PIN = "constraints.txt"  # in a project of `multinode new`, it names the version that wrote the scripts
+KEPT_CODE = "MULTINODE_CODE"  # the folder of a run's copy of the code, in a job that runs from it
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -39,9 +41,19 @@ def read_text(path: Path) -> str:
 
 def read_config_text(path: Path) -> str:
     """A file of settings. A large one is some other file, which could take minutes to parse."""
+    path = as_started(path)
     if os.path.isfile(path) and path.stat().st_size > LARGEST_CONFIG:
         raise InputError(f"{path} is larger than 1 MB, which is the limit for a file of settings")
     return read_text(path)
+
+
+def as_started(path: Path) -> Path:
+    """Where to read a task or a file of settings. After a restart or a requeue, that is the run's copy."""
+    if KEPT_CODE not in os.environ:
+        return path
+    folder = Path(os.environ[KEPT_CODE])
+    copy = json.loads((folder / "code.json").read_text())["files"].get(str(path.absolute()), {}).get("copy")
+    return folder / copy if copy else path
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,10 +1,12 @@
 """The small entries of a state, saved whole: schedulers, scalers, counters, optimizers' settings."""
 
+import argparse
 import io
 import pickle
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PosixPath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,9 @@ from multinode.checkpoint.state import OptimizerState, PerRank, Sharded, State, 
 from multinode.errors import InputError
 
 SHARED = "extra.pt"
+# A script's parsed arguments. Loading these runs no code. Python 3.13 has moved the class of a path.
+ARGUMENTS: list[Any] = [argparse.Namespace, SimpleNamespace]
+ARGUMENTS += [(PosixPath, "pathlib.PosixPath"), (PosixPath, "pathlib._local.PosixPath")]
 
 
 def files(state: State, entries: Mapping[str, Sharded], rank: int) -> dict[str, bytes]:
@@ -76,7 +81,10 @@ def serialize(values: dict[str, Any]) -> bytes:
 
 
 def read(file: Path | io.BytesIO) -> dict[str, Any]:
-    values: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+    # The block ends by taking these off torch's list, so it leaves out those that the script has put there.
+    allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([kind for kind in ARGUMENTS if kind not in allowed]):
+        values: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     return values
 
 

@@ -15,6 +15,9 @@ class CheckpointFolder:
         self.marker = run / ".saved"  # an empty file, made once the run has had a checkpoint
         self.scores: dict[int, float] = {}  # by step; the checkpoint with the lowest is never pruned
 
+    def note_score(self, step: int, score: float) -> None:
+        self.scores[step] = score
+
     def at(self, step: int) -> Path:
         return self.path / f"step_{step}"
 

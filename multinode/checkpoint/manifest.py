@@ -20,8 +20,8 @@ def fingerprint(file: Path) -> dict[str, int]:
     return {"bytes": size, "crc32": crc}
 
 
-def write(folder: Path, step: int, tied: dict[str, str], files: dict[str, Any], version: int = 1) -> None:
-    about = {"format": version, "step": step, "tied": tied, "files": files}
+def write(folder: Path, step: int, tied: dict[str, str], files: dict[str, Any]) -> None:
+    about = {"format": FORMAT, "step": step, "tied": tied, "files": files}
     (folder / NAME).write_text(json.dumps(about | {"crc32": seal(about)}, indent=2) + "\n")
 
 

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from multinode.checkpoint.state import Chunk, Weights, layout
-from multinode.cluster import diagnosis
 from multinode.cluster.job import Job
 from multinode.errors import JobError
 
@@ -35,8 +34,8 @@ def compare(job: Job, weights: list[Chunk]) -> None:
     if odd := [rank for rank, verdict in enumerate(verdicts) if verdict]:
         usual, key = next(filter(None, verdicts))
         raise JobError(
-            f"{diagnosis.name(odd, job.hosts)} would start from other weights than "
-            f"{diagnosis.name([usual], job.hosts)}, first in {key}. The ranks would train different models. "
+            f"{job.ranks.name(odd)} would start from other weights than "
+            f"{job.ranks.name([usual])}, first in {key}. The ranks would train different models. "
             "Draw initial weights from the global generators of torch, numpy or random, which are seeded."
         )
 
@@ -57,5 +56,7 @@ def copy_buffers_from_rank_0(job: Job, model: nn.Module) -> None:
 def broadcast(job: Job, tensors: list[Tensor]) -> None:
     for tensor in tensors:
         values = tensor.detach().cpu().contiguous()
-        dist.broadcast(values.view(-1).view(torch.uint8), src=0, group=job.group)  # gloo lacks some dtypes
+        dist.broadcast(
+            values.view(-1).view(torch.uint8), src=0, group=job.group.open()
+        )  # gloo lacks some dtypes
         tensor.detach().copy_(values)

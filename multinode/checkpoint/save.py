@@ -27,25 +27,23 @@ from multinode.checkpoint.state import (
     sharded_entries,
     trained_chunks,
 )
-from multinode.cluster.job import Job
+from multinode.cluster.group import LIBRARY_TIMEOUT
+from multinode.cluster.job import Job, Saved
+from multinode.cluster.watch.diagnosis import WAITING_TO_SAVE
 from multinode.errors import JobError
-from multinode.files import FULL_DISK, flush
-
-# A state with only these entries is saved as format 1. "trainer" is Lightning's own, and safe to ignore.
-FORMAT_1_ENTRIES = {"model", "optimizer", "trainer"}
+from multinode.files import FULL_DISK, flush, replacing, writing
 
 
 class Saver:
     def __init__(self, folder: CheckpointFolder, job: Job) -> None:
         self.folder, self.job = folder, job
         # On a group that training also uses, the two threads' collectives would interleave and deadlock.
-        self.group = dist.new_group(backend="gloo")
+        self.group = dist.new_group(backend="gloo", timeout=LIBRARY_TIMEOUT)
         self.copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}  # kept: fresh memory is slow
         self.thread: threading.Thread | None = None
         self.held: object = None  # the layout of this rank's chunks, when they were last shared out
         self.ours: set[tuple[str, tuple[int, ...]]] = set()  # those of them that this rank writes
         self.began = 0.0  # when the last save began
-        self.on_saved: Callable[[float], None] = lambda seconds: None
 
     def reserve(self, state: State) -> None:
         """Allocate the CPU buffers in the background, so that the first save does not wait for them."""
@@ -53,17 +51,22 @@ class Saver:
             chunks = [chunk for share in self.share(sharded_entries(state)) for chunk in share]
             self.then(lambda: [self.buffer(chunk).zero_() for chunk in chunks])
 
-    def save(self, step: int, state: State, keep: int) -> None:
-        """Copy this rank's share of the state, and return while a thread writes it."""
+    def begin(self) -> None:
+        """Wait for the last save, and for all ranks. If only some come, the watchdog says so."""
         self.wait()
+        with self.job.phase(WAITING_TO_SAVE):
+            dist.barrier(self.group)
+        self.began = time.monotonic()
+        self.job.begin_save()
+
+    def save(self, step: int, state: State, keep: int, more: dict[str, bytes]) -> None:
+        """Copy this rank's share of the state, and return while a thread writes it and `more` files."""
         entries = sharded_entries(state)
-        files = extras.files(state, entries, self.job.rank)
+        files = extras.files(state, entries, self.job.rank) | more
         trained, others = ([self.copy(chunk) for chunk in chunks] for chunks in self.share(entries))
         if self.job.device.type == "cuda":
             torch.cuda.synchronize()
         tied = getattr(entries.get("model"), "tied", {})
-        adapters_only = getattr(entries.get("model"), "trained_only", False)
-        version = 1 if state.keys() <= FORMAT_1_ENTRIES and not adapters_only else 2
 
         def write(partial: Path) -> None:
             self.together(lambda: refuse_non_finite(trained))
@@ -72,7 +75,7 @@ class Saver:
             ours = [*partial.glob(f"__{self.job.rank}_*.distcp"), *(partial / name for name in files)]
             if self.job.rank == 0:
                 ours.append(partial / ".metadata")
-            self.commit(step, ours, keep, tied, version)
+            self.commit(step, ours, keep, tied)
 
         self.thread = threading.Thread(target=self.guard, args=(step, write), daemon=True)
         self.thread.start()
@@ -90,6 +93,16 @@ class Saver:
 
         self.thread = threading.Thread(target=run, args=[self.thread], daemon=True)
         self.thread.start()
+
+    def add_file(self, step: int, name: str, data: bytes) -> None:
+        """Add to a checkpoint, once it is whole, what was not known when it was saved."""
+        file = self.folder.at(step) / name
+
+        def write() -> None:
+            with writing(file), replacing(file) as partial:
+                partial.write_bytes(data)
+
+        self.then(write)
 
     def wait(self, timeout: float | None = None) -> None:
         if self.thread and self.thread is not threading.current_thread():
@@ -110,7 +123,7 @@ class Saver:
                 for item in value.numbers().items():
                     trained += prefixed(number_prefix(entry), chunks_of(*item))
         # Sharing out takes longer on more ranks, so it is done again only if some rank's chunks have changed.
-        if self.job.largest((held := layout(trained)) != self.held)[0]:
+        if self.job.group.max_over_ranks((held := layout(trained)) != self.held)[0]:
             ours = share_out(trained, self.job.rank, self.job.gather)
             self.held, self.ours = held, {(chunk.key, chunk.offsets) for chunk in ours}
         return [chunk for chunk in trained if (chunk.key, chunk.offsets) in self.ours], others
@@ -153,7 +166,7 @@ class Saver:
             raise next(filter(None, everyones))
         return result
 
-    def commit(self, step: int, ours: list[Path], keep: int, tied: dict[str, str], version: int) -> None:
+    def commit(self, step: int, ours: list[Path], keep: int, tied: dict[str, str]) -> None:
         """Flush and checksum each rank's files, and only then give the checkpoint its name."""
         partial = self.folder.partial(step)
 
@@ -164,15 +177,14 @@ class Saver:
 
         def publish() -> None:
             if self.job.rank == 0:
-                manifest.write(partial, step, tied, files, version)
+                manifest.write(partial, step, tied, files)
                 self.folder.publish(step, keep)
 
         shares: list[Any] = [None] * self.job.world_size if self.job.rank == 0 else []
         dist.gather_object(self.together(fingerprints), shares or None, group=self.group, dst=0)
         files = {name: entry for share in shares for name, entry in share.items()}
         self.together(publish)
-        self.job.saved = step, self.folder.at(step)
-        self.on_saved(time.monotonic() - self.began)
+        self.job.note_saved(Saved(step, self.folder.at(step)), time.monotonic() - self.began)
 
 
 def share_out(chunks: list[Chunk], rank: int, gather: Callable[[Any], list[Any]]) -> list[Chunk]:

@@ -4,6 +4,7 @@ Each rank saves its own shard of each tensor, with the shard's offsets, under th
 No tensor is gathered.
 """
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,12 @@ class PerRank(NamedTuple):
     value: Any
 
 
+class TrainedOnly(NamedTuple):
+    """Marks a model whose frozen weights come from elsewhere, as the base of LoRA's adapters does."""
+
+    model: Any
+
+
 class Sharded:
     """An entry that is saved as chunks. Their keys follow the entry's name."""
 
@@ -58,21 +65,19 @@ class Weights(Sharded):
 
     other_shapes: Mapping[str, tuple[int, ...]] = {}
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, keep_names: bool = False) -> None:
+        """With `keep_names`, wrappers inside the model stay in the names."""
         self.parameters: dict[str, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}
         self.tied: dict[str, str] = {}  # each other name of a shared weight, with its first
-        self.modules = dict(plain_names(model))
+        named = list(model.named_modules(remove_duplicate=False) if keep_names else plain_names(model))
+        self.modules = dict(named)
         first: dict[Tensor, str] = {}
         for module in model.modules():
             if isinstance(module, FSDPModule):  # after a validation, the root still has its gathered weights
                 module.reshard()
-        # A model may say that its frozen weights come from elsewhere, as the base of LoRA's adapters does.
-        self.trained_only = any(vars(module).get("save_trained_only") for _, module in plain_names(model))
-        for prefix, module in plain_names(model):
+        for prefix, module in named:
             for name, weight in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-                if self.trained_only and not weight.requires_grad:
-                    continue
                 if weight in first:
                     self.tied[name] = first[weight]
                 else:
@@ -80,9 +85,16 @@ class Weights(Sharded):
             for name, buffer in module.named_buffers(prefix, recurse=False, remove_duplicate=False):
                 if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
                     self.buffers[name] = buffer
-            if "whole_model" in vars(module):  # a pipeline's stage holds only some of the tensors
-                self.other_shapes, tied = vars(module)["whole_model"]
-                self.tied = dict(tied)
+        if whole := getattr(model, "whole_model", None):  # a pipeline's stage holds only some of the tensors
+            self.other_shapes, self.tied = whole
+
+    def without_frozen(self) -> "Weights":
+        trained = copy.copy(self)
+        trained.parameters = {
+            name: weight for name, weight in self.parameters.items() if weight.requires_grad
+        }
+        trained.tied = {name: first for name, first in self.tied.items() if first in trained.parameters}
+        return trained
 
     def parameter_chunks(self, name: str) -> list[Chunk]:
         weight = self.parameters[name]
@@ -179,12 +191,18 @@ class Loose(Weights):
         self.parameters, self.buffers, self.tied, self.modules = {"value": tensor}, {}, {}, {}
 
 
+def weights_of(model: nn.Module | Weights | TrainedOnly) -> Weights:
+    if isinstance(model, TrainedOnly):
+        return weights_of(model.model).without_frozen()
+    return model if isinstance(model, Weights) else Weights(model)
+
+
 def sharded_entries(state: State) -> dict[str, Sharded]:
     """The modules, tensors and optimizers of a state."""
     entries: dict[str, Sharded] = {}
     for entry, value in state.items():
-        if isinstance(value, nn.Module | Tensor):
-            entries[entry] = Loose(value) if isinstance(value, Tensor) else Weights(value)
+        if isinstance(value, nn.Module | Tensor | TrainedOnly):
+            entries[entry] = Loose(value) if isinstance(value, Tensor) else weights_of(value)
         elif isinstance(value, Sharded):
             entries[entry] = value
     models = {entry: value for entry, value in entries.items() if isinstance(value, Weights)}
@@ -210,14 +228,16 @@ def name_parameters(entry: str, optimizer: Optimizer, models: dict[str, Weights]
 
 def plain_names(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """named_modules(), as it would be without any wrapper."""
-    if vars(module).get("keeps_names"):  # a task's model is saved as its own state_dict() names it
-        yield from module.named_modules(prefix=name, remove_duplicate=False)
-        return
     yield name, module
     wrapped = WRAPPERS.get(type(module).__name__) or getattr(type(module), "wrapped_child", None)
     for child, inner in module._modules.items():
-        if inner is not None:
-            yield from plain_names(inner, name if child == wrapped else f"{name}.{child}".lstrip("."))
+        if inner is None:
+            continue
+        prefix = name if child == wrapped else f"{name}.{child}".lstrip(".")
+        if getattr(type(module), "keeps_names", False):
+            yield from inner.named_modules(prefix=prefix, remove_duplicate=False)
+        else:
+            yield from plain_names(inner, prefix)
 
 
 def whole_shape(tensor: Tensor) -> tuple[int, ...]:

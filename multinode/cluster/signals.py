@@ -1,13 +1,13 @@
 """The signals that stop a job. A handler only takes note, and the ranks agree on it between two steps."""
 
-import atexit
 import contextlib
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -15,10 +15,33 @@ STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 received: dict[int, float] = {}  # when each signal first came
 
 
-def install() -> None:
+def install(then: Callable[[int, FrameType | None], None] | None = None) -> None:
+    """`then` is called too, but not in a forked child, which inherits the handler."""
+    owner = os.getpid()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        note(number, frame)
+        if then and os.getpid() == owner:
+            then(number, frame)
+
     for number in STOPS:
-        signal.signal(number, note)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)  # local.py blocks them while a rank starts
+        signal.signal(number, handle)
+    unblock()
+
+
+def unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)  # start/spawn.py blocks them while a rank starts
+
+
+def handlers() -> dict[int, Any]:
+    return {number: signal.getsignal(number) or signal.SIG_DFL for number in STOPS}
+
+
+def reason() -> str | None:
+    """ "stop" after TERM or Ctrl-C, and "requeue" after USR1 alone."""
+    if received.keys() - {signal.SIGUSR1}:
+        return "stop"
+    return "requeue" if received else None
 
 
 def note(number: int, frame: FrameType | None) -> None:
@@ -48,19 +71,6 @@ def exit_now(status: int) -> NoReturn:
     """Leave, with all our children. A normal exit would wait for a collective that never ends."""
     kill_children(os.getpid())
     os._exit(status)
-
-
-def limit_shutdown(seconds: float) -> None:
-    """Exit with 0 if Python's own exit takes longer than this."""
-    exiting = threading.Event()
-    atexit.register(exiting.set)
-
-    def wait() -> None:
-        exiting.wait()
-        time.sleep(seconds)
-        exit_now(0)
-
-    threading.Thread(target=wait, daemon=True).start()  # now: Python 3.12 starts no thread once it exits
 
 
 def kill_children(pid: int) -> None:

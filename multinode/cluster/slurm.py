@@ -96,12 +96,14 @@ def seconds_left() -> float:
 
     def seconds(text: str) -> float:
         if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)):
-            return float("inf")  # UNLIMITED
+            raise JobError(f"scontrol gives the time {text!r}, which is no duration")
         return sum(
             int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True)
         )
 
     job = job_fields()
+    if job["TimeLimit"] == "UNLIMITED":
+        return float("inf")
     return seconds(job["TimeLimit"]) - seconds(job["RunTime"])
 
 

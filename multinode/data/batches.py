@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from multinode.cluster.job import Job, PendingSum
+from multinode.cluster.group import PendingSum
+from multinode.cluster.job import Job
 from multinode.data.mixture import Mixture
 from multinode.data.sampler import StepSampler, evenly_spread, sample_at
 from multinode.errors import InputError
@@ -61,6 +62,7 @@ class Batches:
         collate: Callable[[list[Any]], Any] = default_collate,
         count: Callable[[Any], int | None] | None = None,
         workers: int | None = None,
+        dropout_rank: int | None = None,
     ) -> None:
         self.job, self.dataset, self.seed, self.collate = job, dataset, seed, collate
         self.workers = job.workers if workers is None else workers
@@ -73,8 +75,8 @@ class Batches:
             share=share,
         )
         self.count = count if count and count(collate([dataset[0]])) is not None else None
-        self.dropout_rank = self.sampler.rank  # ranks with equal numbers here draw the same dropout
-        self.warm = False  # whether a batch has been loaded yet
+        # Ranks with equal numbers here draw the same dropout.
+        self.dropout_rank = self.sampler.rank if dropout_rank is None else dropout_rank
 
     def after(self, done: int, last: int | None = None) -> Iterator[StepBatches]:
         """The steps after `done`, up to `last` or without end.
@@ -88,7 +90,9 @@ class Batches:
 
         def read_step() -> tuple[list[Batch], PendingSum | None]:
             batches = list(itertools.islice(loaded, passes))
-            return batches, job.start_sum(sum(batch.weight for batch in batches)) if self.count else None
+            return batches, job.group.start_sum(
+                sum(batch.weight for batch in batches)
+            ) if self.count else None
 
         job.mark("loading data", done + 1, slow=True)  # the workers start, and every cache is cold
         ahead, pending = read_step()
@@ -116,7 +120,7 @@ class Batches:
         seed = seed_everything(self.seed, step, self.dropout_rank)
         if job.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        job.seconds_loading += time.perf_counter() - started
+        job.count_loading(time.perf_counter() - started)
 
     def each_once(self, limit: int = 0) -> Iterator[Batch]:
         """Each sample once, or `limit` evenly spread ones. A sharded model needs every rank in every pass."""
@@ -126,10 +130,9 @@ class Batches:
             positions = self.sampler.positions(number)
             return self.collect([(index, -1 - index) for index in indices[positions.start : positions.stop]])
 
-        self.job.mark("validating", slow=not self.warm)
+        self.job.mark("validating", slow=not self.job.has_stepped)  # at the start, every cache is cold
         for batch in self.load(make, range(self.passes(limit))):
             self.job.mark("validating")
-            self.warm = True
             yield Batch(self.on_device(batch), batch.weight)
 
     def passes(self, limit: int = 0) -> int:

@@ -14,7 +14,8 @@ import torch
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader
 
-from multinode.cluster.job import Job, PendingSum
+from multinode.cluster.group import PendingSum
+from multinode.cluster.job import Job
 from multinode.data.batches import Batch, Batches, StepBatches, seed_everything
 from multinode.errors import InputError, need
 
@@ -101,7 +102,7 @@ class Stream(Batches):
             read = list(itertools.islice(batches, sampler.accumulation * stride))
             ended, ours = len(read) < sampler.accumulation * stride, read[first::stride]
             place = place | {"ended": ended, "loader": {} if ended else copy.deepcopy(loader.state_dict())}
-            pending = job.start_sum(sum(batch.weight for batch in ours), len(ours))
+            pending = job.group.start_sum(sum(batch.weight for batch in ours), len(ours))
             return ours + [Batch(None, 0) for _ in range(sampler.accumulation - len(ours))], place, pending
 
         job.mark("loading data", done + 1, slow=True)

@@ -1,7 +1,7 @@
 """Our services for a Lightning project: join(), placement() for the Trainer, and the Autosave callback."""
 
 from multinode.checkpoint import Checkpoints
-from multinode.cluster.job import join
+from multinode.cluster.joining import join
 from multinode.lightning.autosave import Autosave
 from multinode.lightning.environment import JobEnvironment, placement, quiet
 from multinode.lightning.strategy import Portable

@@ -51,6 +51,7 @@ class Autosave(L.Callback):
     def setup(self, trainer: L.Trainer, module: L.LightningModule, stage: str) -> None:
         job, strategy = self.job, trainer.strategy
         job.mark("setting up", slow=True)
+        job.expect_progress()
         # As the last callback, this one saves what the others have done in the same hook.
         trainer.callbacks = [*(other for other in trainer.callbacks if other is not self), self]  # type: ignore[attr-defined]
         position.after_each_batch(trainer, self)
@@ -76,7 +77,7 @@ class Autosave(L.Callback):
         self.monitored = state.get("monitored", {})
 
     def on_save_checkpoint(self, *_: Any) -> None:
-        self.job.watchdog.status.slow = True  # ModelCheckpoint's saves too may take longer than the timeout
+        self.job.allow_slow_work()  # ModelCheckpoint's saves too may take longer than the timeout
 
     def on_load_checkpoint(self, trainer: L.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
@@ -85,10 +86,10 @@ class Autosave(L.Callback):
         folder = path.parent if path.name == STOCK else path
         if not re.fullmatch(r"step_\d+", folder.name):  # it is one of ModelCheckpoint's
             return
-        if self.job.saved and folder == self.job.saved[1]:
-            self.checkpoints.last_saved = checkpoint["global_step"]
+        if self.job.saved and folder == self.job.saved.path:
+            self.checkpoints.note_restored(checkpoint["global_step"])
         self.job.say(f"Resuming from step {checkpoint['global_step']}.")
-        self.job.step = self.job.last = checkpoint["global_step"]  # for a run that has nothing left to train
+        self.job.stop.move_to(checkpoint["global_step"], checkpoint["global_step"])
         self.in_resumed_epoch = True
         loop, later = checkpoint["loops"]["fit_loop"], {}
         if (folder / VALIDATED).exists():
@@ -126,14 +127,15 @@ class Autosave(L.Callback):
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         signals.install()
         job = self.job
-        self.done = job.step = trainer.global_step
+        self.done = trainer.global_step
+        job.stop.move_to(self.done)
         self.first, self.between_steps = True, True
-        if self.checkpoints.last_saved is None and (self.checkpoints.found or 0) > self.done:
+        if self.checkpoints.last_saved is None and (self.checkpoints.find() or 0) > self.done:
             raise InputError(
                 f"{self.checkpoints.folder.path} has step {self.checkpoints.found} already. Pass "
                 "ckpt_path=autosave.latest() to fit(), or choose another run folder."
             )
-        job.last = trainer.max_steps if trainer.max_steps > 0 else float("inf")
+        job.stop.move_to(last=trainer.max_steps if trainer.max_steps > 0 else float("inf"))
         if self.resumed:
             self.resume(trainer)
         elif isinstance(trainer.strategy, Portable):
@@ -170,10 +172,11 @@ class Autosave(L.Callback):
         if trainer.global_step == self.done:  # gradients are still being accumulated
             return
         job, before = self.job, self.done
-        self.done = job.step = trainer.global_step
+        self.done = trainer.global_step
+        job.stop.move_to(self.done)
         self.between_steps, self.unvalidated = True, position.validation_follows(trainer)
         if trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs:
-            job.last = self.done
+            job.stop.move_to(last=self.done)
         if (
             job.stopping
             or self.checkpoints.due
@@ -208,7 +211,7 @@ class Autosave(L.Callback):
 
     def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.validated, self.unvalidated = self.unvalidated, False
-        self.job.watchdog.status.slow = True
+        self.job.allow_slow_work()
 
     def on_test_batch_start(self, *_: Any, **__: Any) -> None:
         self.job.mark("testing")
@@ -218,7 +221,7 @@ class Autosave(L.Callback):
 
     def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.note_validation(trainer)
-        self.job.last = self.done  # also if a callback has stopped it early
+        self.job.stop.move_to(last=self.done)  # also if a callback has stopped it early
         self.save(trainer)
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -258,7 +261,7 @@ class Autosave(L.Callback):
         # Without the file, a resumed run validates again. So state that cannot be saved safely is no error.
         if self.job.rank == 0:
             with contextlib.suppress(InputError):
-                self.checkpoints.saver.then(functools.partial(write, extras.serialize(changed)))
+                self.checkpoints.open().then(functools.partial(write, extras.serialize(changed)))
 
     def leave(self, trainer: L.Trainer) -> None:
         # This exits, since should_stop would validate first, obey min_epochs and let a later test() run.

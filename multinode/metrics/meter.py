@@ -48,20 +48,26 @@ class Metrics:
         done: int = 0,
         writers: Sequence[Writer] = (),
         flops_per_token: float | None = None,
+        check: Callable[[int, dict[str, float], dict[str, float]], None] | None = None,
+        first_step: int = 0,
     ) -> None:
         self.job, self.flops_per_token, history = job, flops_per_token, History(Path(run))
         job.once(lambda: history.go_back_to(done))  # which also starts the ranks' clocks together
-        self.writers = [history, *writers] if job.rank == 0 else []
-        for writer in self.writers:
-            job.services.callback(writer.close)
-        # Called with each step, its means over the ranks, and this rank's own values.
-        self.listeners: list[Callable[[int, dict[str, float], dict[str, float]], None]] = []
+        self.writers: list[Writer] = []
+        for writer in [history, *writers]:
+            self.add_writer(writer)
+        self.check = check  # called with each step, its means over the ranks, and this rank's own values
         self.names: list[str] = []  # all that any rank has added so far
         self.unread: list[tuple[int, dict[str, Tensor | float]]] = []
-        self.first_step = 0  # an evaluation's step 0 is that of its checkpoint
+        self.first_step = first_step  # an evaluation's step 0 is that of its checkpoint
         self.latest: dict[str, float] = {}
         self.samples_so_far, self.slowest_loading, self.memory = 0, 0.0, 0.0
         self.restart()
+
+    def add_writer(self, writer: Writer) -> None:
+        if self.job.rank == 0:
+            self.writers.append(writer)
+            self.job.on_finish(writer.close)
 
     def restart(self) -> None:
         self.started, self.loading_before = time.perf_counter(), self.job.seconds_loading
@@ -85,7 +91,9 @@ class Metrics:
         # Reductions cost a rank the same in a job of any size, which gathering everyone's values would not.
         new = [name for values in ours for name in values if name not in self.names]
         loading = job.seconds_loading - self.loading_before
-        self.slowest_loading, self.memory, any_new = job.largest(loading, self.peak_memory(), len(new))
+        self.slowest_loading, self.memory, any_new = job.group.max_over_ranks(
+            loading, self.peak_memory(), len(new)
+        )
         if any_new:
             self.names += dict.fromkeys(name for names in job.gather(new) for name in names)
         table = [
@@ -94,13 +102,13 @@ class Metrics:
             for name in self.names
             for number in (values.get(name, 0), name in values)
         ]
-        sums = iter(job.start_sum(*table).read())
+        sums = iter(job.group.start_sum(*table).read())
         for (step, _), own in zip(unread, ours, strict=True):
             totals = {name: (next(sums), next(sums)) for name in self.names}
             means = {name: total / count for name, (total, count) in totals.items() if count}
             self.latest |= means
-            for listener in self.listeners:
-                listener(step, means, own)
+            if self.check:
+                self.check(step, means, own)
 
     def peak_memory(self) -> float:
         if self.job.device.type == "cuda":
@@ -128,8 +136,8 @@ class Metrics:
     def write(self, step: int, row: Mapping[str, float]) -> None:
         """A line of rank 0's own numbers, such as a validation's. An empty one is left out."""
         if row:
+            numbers = {k: v if isinstance(v, int) else float(v) for k, v in row.items()}
             for writer in self.writers:
-                numbers = {k: v if isinstance(v, int) else float(v) for k, v in row.items()}
                 writer.write({"step": self.first_step + step} | numbers)
 
     @contextmanager

@@ -21,12 +21,15 @@ class Profiler:
         self.profile = torch.profiler.profile()  # the CPU, and CUDA where there is one
         self.seconds: Counter[str] = Counter()
         self.current: tuple[str, float, Any] | None = None
-        job.listeners.append(self.on_mark)
+        self.over = False
+        job.on_mark(self.on_mark)
 
     def on_mark(self, phase: str, step: int) -> None:
+        if self.over:
+            return
         over = step > self.last or phase == "finishing"
         if over or (phase in ("saving", "validating") and (step == self.last or self.job.interrupted)):
-            self.job.listeners.remove(self.on_mark)
+            self.over = True
             if self.current:
                 self.switch(None)
                 self.job.mark("writing the trace", slow=True)

@@ -17,7 +17,7 @@ class Progress:
             initial=done, total=length, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True
         )
         if not self.bar.disable:
-            job.listeners.append(lambda phase, step: self.advance(step - 1))
+            job.on_step(lambda step: self.advance(step - 1))
 
     def advance(self, step: int) -> None:
         self.bar.update(max(0, step - self.bar.n))

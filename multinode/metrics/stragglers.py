@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from multinode.cluster.job import Job, PendingSum
+from multinode.cluster.group import PendingSum
+from multinode.cluster.job import Job
 from multinode.console import say
 
 WINDOW, IN_A_ROW = 10, 3  # a rank is named when its median of 10 steps is too slow 3 times in a row
@@ -50,7 +51,7 @@ class Stragglers:
                     torch.compiler.disable(lambda *_: self.stamp(1)), prepend=True
                 )
                 module.register_forward_pre_hook(torch.compiler.disable(lambda *_: self.stamp(-1)))
-        job.listeners.append(self.on_mark)
+        job.on_step(self.on_step)
 
     def stamp(self, sign: int) -> None:
         if self.timing and self.job.device.type == "cuda":
@@ -59,8 +60,8 @@ class Stragglers:
         elif self.timing:
             self.stamps.append((sign, time.perf_counter()))
 
-    def on_mark(self, phase: str, step: int) -> None:
-        if phase != "training" or not self.stamps:
+    def on_step(self, step: int) -> None:
+        if not self.stamps:
             return
         now, loaded, on_gpu = time.perf_counter(), self.job.seconds_loading, self.job.device.type == "cuda"
         self.unread.append(self.stamps)
@@ -84,7 +85,7 @@ class Stragglers:
                 for stage in range(self.stages)
                 for kind in self.strikes
             ]
-            self.pending = self.job.start_sum(*ours)
+            self.pending = self.job.group.start_sum(*ours)
 
     def judge(self, sums: list[float], step: int) -> None:
         job, others = self.job, self.job.world_size // self.stages - 1
@@ -95,7 +96,7 @@ class Stragglers:
             self.strikes[kind] = self.strikes[kind] + 1 if slow else 0
             if self.strikes[kind] == IN_A_ROW:
                 advice = (
-                    f"If it lasts, submit with --exclude={job.host}."
+                    f"If it lasts, submit with --exclude={job.ranks.slurm_nodes[job.rank]}."
                     if kind == "compute"
                     else "Check its disk and its CPUs, or use more loader workers."
                 )

@@ -15,14 +15,13 @@ def keep(job: Job, run_id: str, done: int) -> None:
         torch.compiler.load_cache_artifacts(path.read_bytes())
     job.barrier()
 
-    def store(phase: str, step: int) -> None:
-        if step > done + 1 or phase == "finishing":
-            job.listeners.remove(store)
-            if made := torch.compiler.save_cache_artifacts():
-                with contextlib.suppress(OSError):  # without it, the next job only compiles again
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    with replacing(path) as partial:
-                        partial.write_bytes(made[0])
+    def store() -> None:
+        if made := torch.compiler.save_cache_artifacts():
+            with contextlib.suppress(OSError):  # without it, the next job only compiles again
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as partial:
+                    partial.write_bytes(made[0])
 
-    if job.rank == 0:
-        job.listeners.append(store)
+    if job.rank == 0:  # after the first step, which compiles
+        job.on_step(lambda step: store() if step == done + 2 else None)
+        job.on_finish(lambda: store() if job.step < done + 2 else None)

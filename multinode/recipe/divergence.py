@@ -6,7 +6,6 @@ from pathlib import Path
 
 from multinode.checkpoint import Checkpoints
 from multinode.checkpoint.state import State
-from multinode.cluster import diagnosis
 from multinode.cluster.job import Job
 from multinode.data import Batches
 from multinode.errors import JobError
@@ -19,7 +18,7 @@ MOST_SHOWN = 64  # samples; skipped.jsonl has all
 
 
 class DivergenceCheck:
-    """A listener of Metrics. Every rank sees the same means, and so reaches the same verdict."""
+    """For Metrics to call. Every rank sees the same means, and so reaches the same verdict."""
 
     def __init__(self, job: Job, scaler: Scaler, tolerate: int, batches: Batches, run: Path) -> None:
         self.job, self.scaler, self.tolerate, self.batches, self.run = job, scaler, tolerate, batches, run
@@ -44,9 +43,7 @@ class DivergenceCheck:
         losses, samples = zip(*job.gather((own["loss"], self.batches.indices_of(step))), strict=True)
         problem = f"the gradient norm is not finite at step {step}: {means['grad_norm']}"
         if broken := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]:
-            problem = (
-                f"the loss is not finite at step {step}: {sum(losses)} on {diagnosis.name(broken, job.hosts)}"
-            )
+            problem = f"the loss is not finite at step {step}: {sum(losses)} on {job.ranks.name(broken)}"
         if self.bad > self.tolerate:
             more = f"That makes {self.bad} in a row. " if self.tolerate else ""
             advice = "" if self.tolerate else ", or pass --skip_bad_steps"
@@ -70,8 +67,8 @@ class DivergenceCheck:
 class HealthyCheckpoints(Checkpoints):
     """Checkpoints that a run which has diverged, or has lost its gradient, cannot replace."""
 
-    metrics: Metrics  # these two are set when logging starts
-    health: DivergenceCheck
+    def guard_with(self, metrics: Metrics, health: DivergenceCheck) -> None:
+        self.metrics, self.health = metrics, health
 
     def save(self, step: int, state: State, *, prune: bool = True) -> None:
         with self.metrics.paused():  # this reads the latest losses, which ends a run that has diverged

@@ -1,20 +1,22 @@
 """All that happens before torch is imported: read the flags, start the ranks, and hold the roll call."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from multinode import strategies
-from multinode.cluster import launcher, rendezvous, roll_call, signals
-from multinode.cluster.watchdog import Watchdog
-from multinode.errors import JobError
-from multinode.recipe import choose, parsing
-from multinode.recipe.flags import Flags
-from multinode.recipe.settings import Settings, read
-from multinode.tasks import Task
+from multinode.cluster import joining, signals
+from multinode.cluster.joining import Arrival
+from multinode.cluster.start import launcher
+from multinode.files import PIN, read_text
+from multinode.recipe.flags import Flags, checks, deepspeed_json, parsing, precedence
+from multinode.recipe.flags.settings import Settings
+from multinode.tasks import Task, loading
 
 if TYPE_CHECKING:
     from multinode.cluster.job import Job
@@ -31,14 +33,15 @@ ADVICE = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Launch:
     settings: Settings
-    watchdog: Watchdog
+    arrival: Arrival
     hosts: list[str]  # of each rank in the plan; a dry run plans for ranks that it does not start
 
     @property
     def flags(self) -> Flags:
+        """Those that are left open get their values when the Run is made."""
         return self.settings.flags
 
     @property
@@ -48,64 +51,91 @@ class Launch:
     def connect(self) -> "Job":
         """The second half of multinode.join(), which needs torch: pick the GPU and the network interface."""
         from multinode.cluster.job import Job
+        from multinode.cluster.start import devices
 
-        job = Job(self.watchdog, self.flags.accelerator, self.flags.workers)
-        if strategies.family(self.flags.strategy) == "horovod":
-            job.backend = "gloo"  # Horovod has its own NCCL communicator, and two on one GPU can deadlock
-        return job
+        devices.keep_freed_memory()
+        # Horovod has its own NCCL communicator, and two on one GPU can deadlock.
+        backend = "gloo" if strategies.family(self.flags.strategy) == "horovod" else None
+        source = None if self.flags.dev or self.flags.eval_only else self.arrival.source
+        return Job(
+            self.arrival.watchdog,
+            self.flags.accelerator,
+            workers=self.flags.workers,
+            backend=backend,
+            source=source,
+        )
 
 
-def start(argv: list[str] | None = None, check: Callable[[Settings], None] | None = None) -> Launch:
+def start(argv: list[str] | None = None, check: Callable[[Settings], Settings] | None = None) -> Launch:
     """Return once every rank has arrived, with the same flags. A wrong launch exits here."""
+    words = sys.argv[1:] if argv is None else argv
     signals.install()
-    argv = sys.argv[1:] if argv is None else argv
-    place = launcher.Place()
-    try:
-        place = launcher.detect(os.environ)
-        place.job = place.job or identity(argv)
-        settings = read(argv)
+    place = joining.find_place(lambda: identity(words))
+    with joining.refusing(place):
+        settings = precedence.read(words)
+        settings = check(settings) if check else settings
         flags, planned = settings.flags, None
-        if check:
-            check(settings)
         processes = launcher.processes_to_start(place, flags.devices, flags.accelerator, os.environ)
         if flags.dry_run and place.launcher == "python":
             planned = [f"node{node + 1}" for node in range(flags.nodes or 1) for _ in range(processes)]
         else:
             launcher.refuse_idle_nodes(place, flags.nodes, os.environ, advice=", or pass --nodes=1")
         if not place.rank_per_gpu:
-            choose.fit_to_ranks(settings, len(planned) if planned else max(place.world_size, processes))
-        if check:  # a DeepSpeed file has set more flags
-            check(settings)
+            settings = checks.fit_to_ranks(
+                settings, len(planned) if planned else max(place.world_size, processes)
+            )
         if not planned:
-            roll_call.start_local_ranks(place, processes, flags.devices)
-    except JobError as error:
-        rendezvous.refuse(place, error)
+            joining.start_ranks(place, processes, flags.devices)
 
     same = {f"--{name}": value for name, value in settings.values().items() if name != "devices"}
     max_restarts = 0 if flags.dev or flags.dry_run or flags.eval_only else flags.max_restarts
-    watchdog = roll_call.attend(place, same, flags.timeout, max_restarts)
-    watchdog.advice = ADVICE
-    wants_restarts = "max_restarts" in settings.given and flags.max_restarts and not flags.dry_run
-    if wants_restarts and not watchdog.restarts:
-        settings.notes.append(
+    arrival = joining.arrive(place, same, flags.timeout, max_restarts, ADVICE, files_of(flags))
+    hosts = list(arrival.watchdog.ranks.hosts)
+    if "max_restarts" in settings.given and max_restarts and not arrival.watchdog.restartable:
+        settings = settings.with_notes(
             "Warning: --max_restarts has no effect in this launch. It needs our sbatch scripts, "
             "or --devices above 1."
         )
     if place.rank_per_gpu:  # only the roll call can tell how many GPUs the other nodes have
-        choose.fit_to_ranks(settings, len(watchdog.hosts))
-        if check:
-            check(settings)
+        settings = checks.fit_to_ranks(settings, len(hosts))
     if not planned:
-        settings.notes += launcher.check_layout(watchdog.hosts, place, flags.nodes, flags.devices, os.environ)
-    first = watchdog.rendezvous.members[0]
-    stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(first["time"]))
-    if flags.dev or flags.eval_only:  # several may start within a second
-        stamp += f"-{first['pid']}"
-    if flags.dev:
-        flags.run_name, flags.wandb, flags.resume = f"dev-{stamp}", "disabled", False
-        flags.log_every, settings.stored = 1, {}
-    flags.run_name = flags.run_name or stamp
-    return Launch(settings, watchdog, planned or watchdog.hosts)
+        settings = settings.with_notes(
+            *launcher.check_layout(hosts, place, flags.nodes, flags.devices, os.environ)
+        )
+    settings = settings.with_notes(*check_pin(Path(sys.argv[0]).with_name(PIN)))
+    first = arrival.watchdog.rendezvous.members[0]
+    return Launch(name_run(settings, first["time"], first["pid"]), arrival, planned or hosts)
+
+
+def check_pin(file: Path) -> list[str]:
+    """A warning if this copy of the script was written for another version."""
+    pinned = re.search(r"^multinode==(\S+)", read_text(file), re.MULTILINE) if file.is_file() else None
+    installed = joining.versions().get("multinode") if pinned else None
+    if not pinned or installed in (None, pinned[1]):
+        return []
+    return [
+        f"Warning: this project was written for multinode {pinned[1]}, and {installed} is installed. Follow "
+        f"the upgrade steps in CHANGELOG.md, and then change the version in {file}."
+    ]
+
+
+def name_run(settings: Settings, started: float, pid: int) -> Settings:
+    # The process id tells apart two runs that start in the same second.
+    stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S', time.localtime(started))}-{pid}"
+    if settings.flags.dev:
+        settings = settings.with_flags(run_name=f"dev-{stamp}", wandb="disabled", resume=False, log_every=1)
+        return replace(settings, stored={})
+    return settings.with_flags(run_name=settings.flags.run_name or stamp)
+
+
+def files_of(flags: Flags) -> list[Path]:
+    """What a restart must find as it is now, besides the script and its imports."""
+    files = [flags.config, flags.deepspeed_config]
+    if flags.task not in loading.BUILT_IN:
+        files.insert(0, Path(flags.task))
+    if strategies.family(flags.strategy) == "deepspeed":
+        files.append(deepspeed_json.path_of(flags))
+    return [file for file in files if file]
 
 
 def identity(argv: list[str]) -> str:

@@ -7,8 +7,7 @@ from torch.optim import Optimizer
 
 from multinode import strategies
 from multinode.cluster.job import Job
-from multinode.recipe import deepspeed_json
-from multinode.recipe.flags import Flags
+from multinode.recipe.flags import Flags, batch, deepspeed_json
 from multinode.recipe.run import Run
 from multinode.strategies import ddp
 from multinode.strategies.engine import Engine
@@ -31,7 +30,7 @@ def engine(flags: Flags, job: Job, model: TaskModule, make_optimizer: Callable[[
         return fairscale.Engine(model, make_optimizer(), job.world_size)
     from multinode.strategies.horovod import vanilla as horovod
 
-    accumulation = (flags.global_batch_size or 0) // (flags.batch_size * job.world_size)
+    accumulation = batch.accumulation(flags, job.world_size)
     return horovod.Engine(model, make_optimizer(), job, accumulation)
 
 

@@ -7,8 +7,22 @@ import lightning as L
 from lightning.pytorch.callbacks import Checkpoint
 
 from multinode.data.batches import Batch, Sized
-from multinode.lightning import Autosave, position
+from multinode.lightning import Autosave, placement, position
 from multinode.recipe.run import Run, every
+
+
+def trainer_options(run: Run) -> dict[str, Any]:
+    """The Trainer's arguments on which the curve and the checkpoints depend."""
+    return placement(run.job) | {
+        "accelerator": run.job.device.type,
+        "max_epochs": 1,  # our loader yields the whole run as one epoch
+        "accumulate_grad_batches": run.accumulation,
+        "val_check_interval": (run.flags.eval_every or run.length) * run.accumulation,
+        "check_val_every_n_epoch": None,
+        "num_sanity_val_steps": -1 if run.validate_first else 0,  # a pretrained model's score before training
+        "use_distributed_sampler": False,  # each rank's loader has its own share already
+        "inference_mode": False,  # weights that were all-gathered in inference mode cannot be trained
+    }
 
 
 class TaskData(L.LightningDataModule):
@@ -43,8 +57,7 @@ class LogMetrics(L.Callback):
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.trainer, self.metrics = trainer, self.run.start_logging(self.run.done, module)
-        if trainer.is_global_zero:
-            self.metrics.writers.append(self)
+        self.metrics.add_writer(self)
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Give the Trainer's loggers each training line. Lightning counts their steps from 0."""
@@ -114,7 +127,8 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         super().on_train_start(trainer, module)
-        self.job.last, self.interval = self.run.last_step, trainer.val_check_batch
+        self.job.stop.move_to(last=self.run.last_step)
+        self.interval = trainer.val_check_batch
         if self.unvalidated:  # Lightning repeats only a validation that lies on its interval
             trainer.val_check_batch = 1
 

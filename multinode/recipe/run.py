@@ -1,326 +1,290 @@
-"""One job's part of a run: where it starts and ends, what it records, and what it says at the end."""
+"""One job's part of a run. This puts its parts together in order; planning/ and origin.py decide."""
 
-import math
+import contextlib
+import os
 import shutil
-import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from multinode.checkpoint import load, manifest
-from multinode.checkpoint.state import PerRank, State, Weights
-from multinode.cluster import requeue, restarts, roll_call, slurm
+from multinode.checkpoint.ema import Ema
+from multinode.checkpoint.state import PerRank, State, TrainedOnly, Weights
+from multinode.cluster import handoff
 from multinode.cluster.job import Job
-from multinode.data import Batch, Batches
+from multinode.data import Batch, Batches, StepBatches
 from multinode.data.stream import Stream
 from multinode.errors import InputError
-from multinode.metrics import Metrics, Writer
+from multinode.metrics import Metrics
 from multinode.metrics.profiler import Profiler
-from multinode.metrics.progress import Progress
 from multinode.metrics.stragglers import Stragglers
-from multinode.metrics.tensorboard import TensorBoard
-from multinode.metrics.wandb import Wandb
 from multinode.optim.scaler import Scaler
-from multinode.recipe import (
-    best,
-    branching,
-    choose,
-    compile_cache,
-    deepspeed_json,
-    layouts,
-    plan,
-    resuming,
-    schedule,
-)
+from multinode.recipe import compile_cache, continuing, reporting, sameness
 from multinode.recipe.divergence import DivergenceCheck, HealthyCheckpoints
-from multinode.recipe.ema import Ema
-from multinode.recipe.folder import FORMAT, RunFolder
+from multinode.recipe.flags import AXES, Flags, deepspeed_json
+from multinode.recipe.flags.settings import Settings
+from multinode.recipe.folder import RunFolder
 from multinode.recipe.launch import Launch
-from multinode.recipe.planner import Planner, count_parameters
-from multinode.recipe.validation import Validation
+from multinode.recipe.origin import every, find_origin, search
+from multinode.recipe.planning import axes, dry_run
+from multinode.recipe.planning.costs import Costs, Option, Untraceable
+from multinode.recipe.planning.plan import Facts, Plan, for_branch, make_plan
+from multinode.recipe.validation import Best, Validation
+from multinode.strategies.layout import Layout
 from multinode.strategies.pipeline import Stage
-from multinode.tasks import gathering
-from multinode.tasks.adapters import has_adapters
+from multinode.tasks import Task, adapters
 from multinode.tasks.datasets import is_stream, size
+from multinode.tasks.gathering import Gathering
 from multinode.tasks.hooks import GlobalBatch
 from multinode.tasks.loading import blame
-from multinode.tasks.module import TaskModule, logged_passes
+from multinode.tasks.module import TaskModule
+from multinode.tasks.weights import count_parameters
 
-DEV_STEPS = 5
-# The names that a line of metrics has already.
-TAKEN = {"step", "loss", "grad_norm", "lr", "samples", "tokens", "skipped", "loss_scale"}
+__all__ = ["Run", "every"]
 
 
 class Run:
     def __init__(self, launch: Launch, job: Job, net: nn.Module, train_set: Any, val_set: Any) -> None:
-        """Resolve "auto", find where the run stands, and print the plan. A new run writes nothing yet."""
-        self.settings, self.flags, self.task, self.job = launch.settings, launch.flags, launch.task, job
-        flags, self.samples = launch.flags, [size(train_set), size(val_set)]
-        self.net, self.parameters = net, sum(count_parameters(net))
-        planner = self.divide_work(launch.hosts, train_set, val_set)
-        self.length = schedule.resolve_length(flags, self.samples[0], self.global_batch_size)
+        """Decide what was left at "auto", find where the run stands, and print the plan."""
+        settings, task, hosts = launch.settings, launch.task, launch.hosts
+        self.job, self.task, self.net = job, task, net
+        if any(getattr(settings.flags, name) > 1 for name in AXES):
+            settings = axes.fit(settings, hosts, axes.limits(settings.flags, task, net, hosts))
+        self.train_batches = make_batches(settings, job, axes.of(settings.flags, hosts), train_set)
+        self.val_batches = make_batches(settings, job, axes.of(settings.flags, hosts), val_set)
+
+        job.group.open()  # the ranks tell each other of their devices as they connect
+        costs = Costs(task, net, hosts, self.train_batches.example, job.device.type == "cuda")
+        facts = Facts(hosts, job.group.device_infos, *count_parameters(net), (size(train_set), size(val_set)))
+        plan = make_plan(settings, facts, lambda flags: trace_options(job, costs, flags))
+
+        flags = plan.flags
+        self.path = flags.out_dir / str(flags.run_name)
+        self.folder = RunFolder(self.path)
+        if flags.dev and not flags.profile and not flags.dry_run and job.rank == 0:
+            job.on_finish(lambda: shutil.rmtree(self.path))
+        self.data, self.data_are_new = job.once(lambda: self.check_data(plan))
+        self.checkpoints = HealthyCheckpoints(
+            job, self.path, keep=flags.keep_checkpoints, minutes=flags.checkpoint_minutes
+        )
+        found = search(settings, job, self.folder, self.checkpoints)
+        self.source, self.adapters_only = found.source, check_source(found.source, net)
+        if flags.eval_only and found.source:
+            sameness.check_classes(found.source, task.classes())
+        self.plan = plan = for_branch(plan, found.done)
+        origin = find_origin(plan, found)
+
+        # A script may have taken launch.flags before this, so that very object gets the decided values.
+        vars(launch.flags).update(vars(plan.flags))
+        self.flags, self.layout, self.length = launch.flags, plan.layout, plan.length
+        self.global_batch_size, self.accumulation = plan.global_batch_size, plan.accumulation
+        self.done, self.last_step, self.init_from = origin.done, origin.last_step, origin.init_from
+        self.validate_first, self.has_work = origin.validate_first, origin.has_work
         self.reduce_dtype = torch.bfloat16 if flags.reduce_dtype == "bf16" else torch.float32
         self.scaler = Scaler(
             job, flags.precision == "fp16", flags.skip_bad_steps > 0, **deepspeed_json.loss_scaling(flags)
         )
         self.ema = Ema(flags.ema) if flags.ema else None
-        self.validation = Validation(self)
+        self.evaluated = self.source if flags.eval_only and self.source and self.source.is_dir() else None
+        best = (
+            Best(flags.keep_best, job, self.checkpoints, self.folder)
+            if flags.keep_best and not flags.eval_only
+            else None
+        )
+        gathering = make_gathering(task, plan)
+        self.validation = Validation(
+            job, plan, self.val_batches, gathering, ema=self.ema, ema_from=self.evaluated, best=best
+        )
 
-        self.path = flags.out_dir / str(flags.run_name)
-        self.folder = RunFolder(self.path)
-        if flags.dev and not flags.profile and not flags.dry_run and job.rank == 0:
-            job.services.callback(shutil.rmtree, self.path)
-        self.checkpoints = HealthyCheckpoints(
-            job, self.path, keep=flags.keep_checkpoints, minutes=flags.checkpoint_minutes
-        )
-        self.find_start()
-        job.step, job.last, job.last_words = self.done, self.last_step, self.last_words
-        job.resume_command = resuming.command(flags, job.watchdog.rendezvous.place.launcher)
-        job.say(
-            plan.describe(
-                launch, job, net, self.samples, self.path, self.layout, self.has_work or flags.dry_run
-            )
-        )
+        self.resume_command = continuing.command(flags, job.watchdog.rendezvous.place.launcher)
+        self.doubt: str | None = None  # of a dry run
+        job.stop.move_to(self.done, self.last_step)
+        job.finish_with(self.last_words)
         if job.rank == 0:
-            for line in self.task.describe(net, flags.dry_run):
-                job.say(line)
+            job.say(
+                "\n".join(
+                    [reporting.describe(plan, origin, job, self.path), *task.describe(net, flags.dry_run)]
+                )
+            )
         if flags.dry_run and job.rank == 0:
-            job.say(planner.report())
+            job.mark("estimating memory", slow=True)
+            refuse_unwritable(self.path)
+            lines, self.doubt = dry_run.report(plan, costs, alone=job.world_size == 1)
+            job.say("\n".join(lines))
         job.mark("wrapping the model", slow=True)
 
-    def divide_work(self, hosts: list[str], train_set: Any, val_set: Any) -> Planner:
-        """Decide the layout, the batches and the strategy."""
-        settings, flags = self.settings, self.flags
-        layouts.fit(settings, hosts, self.net)
-        self.layout = layouts.of(flags, hosts)
-        choose.refuse_accumulation(settings, self.layout.data)
-        self.global_batch_size = flags.global_batch_size or flags.batch_size * self.layout.data
-        if flags.dev:
-            flags.eval_samples = 2 * self.global_batch_size
-        self.accumulation = self.global_batch_size // (flags.batch_size * self.layout.data)
-        self.train_batches, self.val_batches = self.batches(train_set), self.batches(val_set)
-        planner = Planner(settings, hosts, self.job, self.net, self.train_batches.example)
-        planner.resolve_auto_flags()
-        self.layout = layouts.of(flags, hosts)
-        if isinstance(self.task, GlobalBatch) and is_stream(train_set):
-            raise InputError("GlobalBatch needs full batches on every rank, which a stream does not promise")
-        if isinstance(self.task, GlobalBatch) and self.layout.data > 1 and not flags.dry_run:
-            gathering.current.group = dist.group.WORLD
-            if self.layout.splits_model:
-                gathering.current.group = dist.new_subgroups_by_enumeration(self.layout.groups("data"))[0]
-        return planner
-
-    def find_start(self) -> None:
-        """The step and the weights to start from, the last step, and whether a validation comes first."""
-        settings, flags, job = self.settings, self.flags, self.job
-        self.done, source = self.find_checkpoint()
-        self.init_from = None if self.done else flags.init_from and load.locate_weights(flags.init_from, job)
-        if self.init_from:
-            settings.notes.append(
-                f"{'Validating' if flags.eval_only else 'Starting from'} the weights of {self.init_from}."
-            )
-        self.check_source(source or self.init_from)
-        if (
-            flags.branch_from
-            and flags.schedule == "wsd"
-            and "decay_steps" not in settings.given
-            and self.length != settings.stored["max_steps"]
-        ):
-            flags.decay_steps = max(0, self.length - self.done)
-        settings.notes += schedule.describe_jump(settings, self.done) if self.done else []
-        limits = filter(None, [self.length, flags.stop_after, DEV_STEPS * flags.dev])
-        self.last_step = 0 if flags.eval_only else min(limits)
-
-        # A pretrained model is scored before it trains, and so is one whose --keep_best may be misspelt.
-        # A step is saved before it is validated, so the last job may have left that validation undone.
-        unsure = flags.keep_best and best.parse(flags.keep_best)[0] != "val_loss"
-        self.validate_first = bool(self.task.pretrained or flags.eval_only or unsure)
-        if self.done:
-            due = self.validation_due(self.done)
-            self.validate_first = due and not job.once(lambda: self.folder.validated(self.done))
-        self.has_work = not flags.dry_run and (self.done < self.last_step or self.validate_first)
-        self.last_step = max(self.last_step, self.done)
-        if not self.has_work and not flags.dry_run:
-            settings.notes.append(
-                "Nothing is left to train or to validate. To go on, raise --max_steps. To validate again, "
-                "pass --eval_only."
-            )
-        if self.done and flags.keep_best:
-            self.checkpoints.folder.scores = job.once(self.earlier_scores)
-
-    def earlier_scores(self) -> dict[int, float]:
-        saved = set(self.folder.checkpoints.steps())
-        rows = (row for row in self.folder.metrics.rows() if row["step"] in saved and "loss" not in row)
-        scores = {row["step"]: best.score(str(self.flags.keep_best), row) for row in rows}
-        return {step: score for step, score in scores.items() if math.isfinite(score)}
-
-    def find_checkpoint(self) -> tuple[int, Path | None]:
-        """The step that this job starts after, and its checkpoint."""
-        settings, stored, flags, job = self.settings, self.settings.stored, self.flags, self.job
-        if settings.started and stored["run"]["samples"] != self.samples:
-            raise InputError(
-                f"the data have changed: this run has {stored['run']['samples']} training and validation "
-                f"samples, and now there are {self.samples}. Put them back, or start a new run with "
-                "--init_from."
-            )
-        if not stored:
-            settings.notes += [plan.no_such_run(self.path)] if flags.resume and not restarts.count() else []
-            return 0, None
-        if flags.branch_from and not job.once(self.folder.checkpoints.steps):
-            source = load.locate_weights(flags.branch_from, job)
-            settings.notes.append(f"Branching from {source}.")
-            if flags.dry_run:
-                return manifest.read(source)["step"], source
-            self.checkpoints.saver.wait()  # its first use locks the run folder
-            job.once(lambda: branching.branch(source, stored, self.folder))
-        if flags.dry_run:  # which takes no lock and moves nothing
-            done, damaged = load.newest(self.folder.checkpoints, job)
-            settings.notes += [f"Warning: step_{step} is damaged: {why}." for step, why in damaged.items()]
-            if done:
-                settings.notes.append(f"Resuming from step {done}.")
-        else:
-            done = self.checkpoints.found
-        if not done:
-            settings.notes.append("There is no checkpoint to resume, so this run starts from the beginning.")
-        return (done, self.folder.checkpoints.at(done)) if done else (0, None)
-
-    def check_source(self, source: Path | None) -> None:
-        """Refuse weights of another model. Checkpoints leave out a base that build_model() can make again."""
-        tensors = load.weights_in(source) if source else {}
-        frozen = {name for name, weight in self.net.named_parameters() if not weight.requires_grad}
-        self.adapters_only = has_adapters(self.net) and frozen.isdisjoint(tensors)
-        vars(self.net)["save_trained_only"] = self.adapters_only
-        if source:
-            load.check_fit(Weights(self.net), source, tensors)
-
-    def validation_due(self, step: int) -> bool:
-        return step == self.last_step or every(step, self.flags.eval_every)
-
-    def batches(self, dataset: Any) -> Batches:
-        flags, layout, rank = self.flags, self.layout, self.job.rank
-        task: Any = self.task
-        part = layout.place(rank, "context")
-
-        def collate(samples: list[Any]) -> Any:
-            return task.context_part(task.collate(samples), part, layout.context)
-
-        options: dict[str, Any] = {
-            "batch_size": flags.batch_size,
-            "global_batch_size": self.global_batch_size,
-            "seed": flags.seed,
-            "collate": collate if layout.context > 1 else task.collate,
-            "count": task.tokens,
-        }
-        options |= {"share": (layout.place(rank, "data"), layout.data)} if layout.splits_model else {}
-        with blame(type(task)):
-            batches = (Stream if is_stream(dataset) else Batches)(self.job, dataset, **options)
-        batches.dropout_rank = rank // layout.tensor  # a tensor group computes the same activations
-        return batches
+    def check_data(self, plan: Plan) -> tuple[dict[str, Any], bool]:
+        """Their fingerprint, and whether it differs from that of the run so far."""
+        if plan.flags.dev or plan.flags.eval_only:
+            return {}, False
+        self.job.mark("checking the data", slow=True)
+        data = sameness.describe_data(self.task, self.train_batches, self.val_batches)
+        if note := sameness.check_data(plan, self.folder, data):
+            self.job.say(note)
+        return data, bool(note)
 
     def complete_state(self, state: State) -> State:
         """Add what checkpoints hold besides the model and the optimizer."""
         more: State = {"data": PerRank(self.train_batches)} if isinstance(self.train_batches, Stream) else {}
+        if self.adapters_only:
+            state = state | {"model": TrainedOnly(state["model"])}
         if self.scaler.active:
             more["scaler"] = self.scaler
         if self.ema:
-            more["ema"], self.ema.model = self.ema, state["model"]
+            self.ema.follow(state["model"])
+            more["ema"] = self.ema
         return more | state
-
-    def logged(self, batches: list[Batch]) -> dict[str, Any]:
-        """What the task has given to multinode.log() in this step, weighted as the loss is."""
-        passes, means = list(logged_passes)[-len(batches) :], dict[str, Any]()
-        logged_passes.clear()
-        for values, batch in zip(passes, batches, strict=False):
-            for name, value in values.items():
-                if name in TAKEN or name.startswith("val_"):
-                    raise InputError(f"multinode.log() needs another name than '{name}', which is taken")
-                means[name] = means.get(name, 0) + value * (batch.weight / len(batches))
-        return means
 
     def start_logging(self, done: int, model: nn.Module) -> Metrics:
         """Write flags.json, and open metrics.jsonl, the progress bar and W&B. Watch for slow ranks."""
-        job, flags, stored = self.job, self.flags, self.settings.stored
-        self.checkpoints.saver.wait()  # its first use locks the run folder
-        self.base_checksum = sum(one.base_checksum for one in model.modules() if isinstance(one, TaskModule))
-        run_id = job.once(lambda: self.record(stored["run"]["id"] if stored else uuid.uuid4().hex[:12], done))
+        job, flags, plan = self.job, self.flags, self.plan
+        self.module = next(module for module in model.modules() if isinstance(module, TaskModule))
+        if self.adapters_only and self.source:
+            sameness.check_base(self.source, self.module.base_checksum)
+        self.checkpoints.open()
+        run_id = job.once(lambda: self.record(done))
         if not flags.dev and not flags.eval_only:
-            job.watchdog.epilogue = f"To continue the run: {job.resume_command}"
-        if job.rank == 0 and not isinstance(self.train_batches, Stream) and not self.layout.splits_model:
-            restarts.tell(global_batch_size=self.global_batch_size)  # which allows fewer nodes
-        writers: list[Writer] = []
-        if job.rank == 0:
-            names = {"entity": flags.entity, "project": flags.project_name, "name": flags.run_name}
-            config = self.settings.values()
-            writers += [Wandb(flags.wandb, self.path, self.last_of_step, **names, id=run_id, config=config)]
-            writers += [Progress(job, done, self.length)]
-            writers += [TensorBoard(self.path, done)] if flags.tensorboard else []
-        flops = self.task.flops_per_token(self.parameters) if flags.precision != "fp32" else None
-        metrics = Metrics(job, self.path, done=done, writers=writers, flops_per_token=flops)
+            job.watchdog.end_failures_with(f"To continue the run: {self.resume_command}")
         health = DivergenceCheck(job, self.scaler, flags.skip_bad_steps, self.train_batches, self.path)
-        metrics.listeners.append(health)
-        self.checkpoints.metrics, self.checkpoints.health = metrics, health
-        if flags.eval_only and self.init_from and self.init_from.is_dir():
-            metrics.first_step = manifest.read(self.init_from)["step"]
+        parameters = plan.facts.trained + plan.facts.frozen
+        self.metrics = Metrics(
+            job,
+            self.path,
+            done=done,
+            writers=[]
+            if job.rank
+            else reporting.open_writers(plan, job, self.path, run_id, done, self.validation_due),
+            flops_per_token=self.task.flops_per_token(parameters) if flags.precision != "fp32" else None,
+            check=health,
+            first_step=manifest.read(self.evaluated)["step"] if self.evaluated else 0,
+        )
+        self.checkpoints.guard_with(self.metrics, health)
         if job.world_size > 1:
-            timed = next(
-                (module for module in model.modules() if isinstance(module, TaskModule | Stage)), model
-            )
+            timed = model if isinstance(model, Stage) else self.module
             Stragglers(job, timed, self.layout.place(job.rank, "pipeline"), self.layout.pipeline)
         if flags.compile:
             compile_cache.keep(job, run_id, done)
         if flags.profile:
             Profiler(job, self.path, done, self.last_step)
-        return metrics
+        return self.metrics
 
-    def last_of_step(self, row: Mapping[str, Any]) -> bool:
-        return "loss" not in row or not self.validation_due(row["step"])
-
-    def record(self, run_id: str, done: int) -> str:
-        job, settings = self.job, self.settings
-        if not settings.stored and self.folder.exists():  # another job was quicker
+    def record(self, done: int) -> str:
+        """Write flags.json and data.json, and return the run's id."""
+        stored = self.plan.settings.stored
+        if not stored and self.folder.exists():  # another job was quicker
             raise self.folder.taken()
-        layout = {"script": Path(sys.argv[0]).name, "world_size": job.world_size, "nodes": len(job.nodes)}
-        layout |= {"hosts": job.hosts, "device": job.device_info.name, "backend": job.backend}
-        layout |= {"job": slurm.job_id(), "from_step": done, "restarts": slurm.restarted()}
-        layout |= {"stalls": self.checkpoints.stalls}
-        if agents := sorted({member["agent"] for member in job.watchdog.rendezvous.members} - {""}):
-            layout["agents"] = agents  # by which ranks that torchrun starts again know their run
-        about = {"format": FORMAT, "id": run_id, "samples": self.samples, "automatic": settings.automatic}
-        about["chosen"] = settings.chosen
-        if self.adapters_only:
-            about["base"] = self.base_checksum
-            if done and settings.stored["run"].get("base") != about["base"]:
-                raise InputError(
-                    "the frozen weights are not those that this run's adapters were trained on, and its "
-                    "checkpoints hold only the adapters. Put the base model back as it was."
-                )
-        self.folder.write(
-            settings.values() | {"run": about, "versions": roll_call.versions(), "layout": layout}
+        if self.data and (self.data_are_new or not done or not self.folder.data.exists()):
+            self.folder.write_data(self.data)
+        # This comes first, or a restart just after flags.json appears would take the run for someone else's.
+        handoff.write_for_supervisor(recorded=True)
+        if not isinstance(self.train_batches, Stream) and not self.layout.splits_model:
+            handoff.write_for_supervisor(global_batch_size=self.global_batch_size)  # which allows fewer nodes
+        run_id = stored["run"]["id"] if stored else uuid.uuid4().hex[:12]
+        base = (
+            {"base": self.module.base_checksum, "scales": adapters.scales(self.net)}
+            if self.adapters_only
+            else {}
         )
-        restarts.tell(recorded=True)
-        return run_id
+        self.folder.write(reporting.flags_json(self.plan, self.job, run_id, done, base))
+        return str(run_id)
+
+    def after_step(self, step: int, batches: StepBatches, loss: Tensor, grad_norm: Tensor, lr: float) -> None:
+        """Move the average, and count the step. Only a step that is logged waits for the GPU."""
+        if self.ema:
+            self.ema.update()
+        values = {"loss": loss, "grad_norm": grad_norm} | self.logged(batches)
+        self.metrics.add(step, samples=self.global_batch_size, tokens=batches.tokens, **values)
+        if every(step, self.flags.log_every) or self.job.stopping:
+            self.metrics.log(step, lr=lr, **self.scaler.values())
+
+    def logged(self, batches: Sequence[Batch]) -> dict[str, Any]:
+        """What the task has given to multinode.log() in this step."""
+        return self.module.take_logged([batch.weight for batch in batches])
+
+    def save_due(self, step: int) -> bool:
+        return every(step, self.flags.checkpoint_every) or self.checkpoints.due or self.job.stopping
+
+    def validation_due(self, step: int) -> bool:
+        return step == self.last_step or every(step, self.flags.eval_every)
 
     def last_words(self) -> str:
-        step = self.job.step
+        step, metrics = self.job.step, self.folder.metrics.path
+        if self.flags.dry_run and self.doubt:
+            return f"Dry run: nothing was trained, and {self.doubt}."
         if self.flags.dry_run:
             return "Dry run: the flags and the data are in order, and nothing was trained."
         if self.flags.eval_only:
-            return (
-                f"The scores are in {self.folder.metrics.path}."
-                if self.folder.metrics.path.stat().st_size
-                else "Stopped."
-            )
+            return f"The scores are in {metrics}." if metrics.stat().st_size else "Stopped."
         if self.flags.dev:
             return f"Dev run: {step} steps, a validation and a checkpoint went well."
         finished = step >= self.length and (not self.has_work or self.folder.validated(step))
-        return requeue.conclude(self.job, finished)
+        return self.job.conclude(finished, self.resume_command)
 
 
-def every(step: int, interval: int) -> bool:
-    """An interval of 0 means never."""
-    return interval > 0 and step % interval == 0
+def make_batches(settings: Settings, job: Job, layout: Layout, dataset: Any) -> Batches:
+    flags, part = settings.flags, layout.place(job.rank, "context")
+    task: Any = settings.task
+
+    def collate_part(samples: list[Any]) -> Any:
+        return task.context_part(task.collate(samples), part, layout.context)
+
+    options: dict[str, Any] = {
+        "batch_size": flags.batch_size,
+        "global_batch_size": flags.global_batch_size,
+        "seed": flags.seed,
+        "collate": collate_part if layout.context > 1 else task.collate,
+        "count": task.tokens,
+        "dropout_rank": job.rank // layout.tensor,  # a tensor group computes the same activations
+    }
+    if layout.splits_model:
+        options["share"] = layout.place(job.rank, "data"), layout.data
+    with blame(type(task)):
+        return (Stream if is_stream(dataset) else Batches)(job, dataset, **options)
+
+
+def make_gathering(task: Task, plan: Plan) -> Gathering:
+    layout, group = plan.layout, None
+    if isinstance(task, GlobalBatch) and layout.data > 1 and not plan.flags.dry_run:
+        group = (
+            dist.new_subgroups_by_enumeration(layout.groups("data"))[0]
+            if layout.splits_model
+            else dist.group.WORLD
+        )
+    gathering = Gathering(group)
+    if isinstance(task, GlobalBatch):
+        task.gather_with(gathering)
+    return gathering
+
+
+def trace_options(job: Job, costs: Costs, flags: Flags) -> list[Option]:
+    def trace() -> list[Option]:
+        with contextlib.suppress(Untraceable):
+            return costs.options(flags, flags.batch_size)
+        return []
+
+    job.mark("estimating memory", slow=True)
+    return job.once(trace)
+
+
+def check_source(source: Path | None, net: nn.Module) -> bool:
+    """Refuse weights of another model. Returns whether checkpoints can leave out a base that is frozen."""
+    tensors = load.weights_in(source) if source else {}
+    frozen = {name for name, weight in net.named_parameters() if not weight.requires_grad}
+    adapters_only = adapters.has_adapters(net) and frozen.isdisjoint(tensors)
+    if source:
+        weights = Weights(net, keep_names=True)
+        load.check_fit(weights.without_frozen() if adapters_only else weights, source, tensors)
+    if source and adapters_only:
+        sameness.check_scales(source, net)
+    return adapters_only
+
+
+def refuse_unwritable(folder: Path) -> None:
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write to {folder}, since {nearest} is no folder that you may write to")

@@ -3,64 +3,106 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from multinode.checkpoint import load
-from multinode.data import Batch
+from multinode.checkpoint import Checkpoints, load
+from multinode.checkpoint.ema import Ema
+from multinode.cluster.job import Job
+from multinode.data import Batch, Batches
 from multinode.errors import InputError
 from multinode.metrics import Means
-from multinode.recipe import best
-from multinode.tasks import gathering
+from multinode.recipe.flags import best
+from multinode.recipe.folder import RunFolder
+from multinode.recipe.planning.plan import Plan
+from multinode.tasks.gathering import Gathering
 from multinode.tasks.hooks import ExactMetrics
 from multinode.tasks.module import PREDICTIONS
 
-if TYPE_CHECKING:
-    from multinode.recipe.run import Run
+
+class Best:
+    """--keep_best: tell the checkpoints each validation's score."""
+
+    def __init__(self, wanted: str, job: Job, checkpoints: Checkpoints, folder: RunFolder) -> None:
+        self.wanted, self.job, self.checkpoints = wanted, job, checkpoints
+        for step, score in job.once(lambda: self.earlier_scores(folder)).items():
+            checkpoints.folder.note_score(step, score)
+
+    def earlier_scores(self, folder: RunFolder) -> dict[int, float]:
+        saved = set(folder.checkpoints.steps())
+        rows = (row for row in folder.metrics.rows() if row["step"] in saved and "loss" not in row)
+        scores = {row["step"]: best.score(self.wanted, row) for row in rows}
+        return {step: score for step, score in scores.items() if math.isfinite(score)}
+
+    def offer(self, step: int, row: Mapping[str, float]) -> bool:
+        """Whether this is the best so far."""
+        if (name := best.parse(self.wanted)[0]) not in row:
+            raise InputError(
+                f"--keep_best={self.wanted}: there is no {name}. The metrics are {', '.join(row)}."
+            )
+        folder, score = self.checkpoints.folder, best.score(self.wanted, row)
+        if step == 0 or not score < min(folder.scores.values(), default=math.inf):
+            return False
+        folder.note_score(step, score)
+        if self.job.rank == 0:
+            self.checkpoints.open().then(folder.link_best)
+        return True
 
 
 class Validation:
     """Loop over it, add() what the model returns for each batch, and take the result(). Then close() it."""
 
-    def __init__(self, run: "Run") -> None:
-        self.run, self.job, self.task = run, run.job, run.task
-        self.prefixes = ["val_", "val_ema_"] if run.ema else ["val_"]
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        batches: Batches,
+        gathering: Gathering,
+        *,
+        ema: Ema | None,
+        ema_from: Path | None,
+        best: Best | None,
+    ) -> None:
+        """An evaluation reads the average from the checkpoint `ema_from`."""
+        self.job, self.task, self.batches, self.gathering = job, plan.settings.task, batches, gathering
+        self.limit, self.ema, self.ema_from, self.best = plan.flags.eval_samples, ema, ema_from, best
+        self.counts_here = job.rank % plan.layout.tensor == 0  # a tensor group's ranks have the same samples
+        self.prefixes = ["val_", "val_ema_"] if ema else ["val_"]
         self.is_best = False  # by --keep_best
 
     def __len__(self) -> int:
-        return self.run.val_batches.passes(self.run.flags.eval_samples) * len(self.prefixes)
+        return self.batches.passes(self.limit) * len(self.prefixes)
 
     def __iter__(self) -> Iterator[Batch]:
-        run, task = self.run, self.task
         self.scores: dict[str, tuple[Means, dict[str, Any]]] = {}
         for prefix in self.prefixes:
-            self.means = Means(task.perplexity)
-            self.exact = task.make_metrics() if isinstance(task, ExactMetrics) else {}
+            self.means = Means(self.task.perplexity)
+            self.exact = self.task.make_metrics() if isinstance(self.task, ExactMetrics) else {}
             self.scores[prefix] = self.means, self.exact
             for metric in self.exact.values():
                 metric.to(self.job.device)
-            if run.ema and prefix == "val_ema_":
-                if run.flags.eval_only and run.init_from and run.init_from.is_dir():
-                    load.read_entries({"ema": run.ema}, run.init_from)
-                run.ema.swap(True)
-            for batch in run.val_batches.each_once(run.flags.eval_samples):
-                gathering.current.padding = not batch.weight
+            if self.ema and prefix == "val_ema_":
+                if self.ema_from:
+                    load.read_entries({"ema": self.ema}, self.ema_from)
+                self.ema.swap(True)
+            for batch in self.batches.each_once(self.limit):
+                self.gathering.validate(padding=not batch.weight)
                 yield batch
 
     def add(self, values: Mapping[str, Any], weight: float) -> None:
         """Padding has weight 0."""
         self.means.add({name: value for name, value in values.items() if name != PREDICTIONS}, weight)
-        # The other ranks of a tensor group have the same samples.
-        if weight and self.job.rank % self.run.layout.tensor == 0:
+        if weight and self.counts_here:
             for metric in self.exact.values():
                 metric.update(*map(in_fp32, values[PREDICTIONS]))
 
     def close(self) -> None:
-        gathering.current.padding = None
-        if self.run.ema:
-            self.run.ema.swap(False)
+        self.gathering.train()
+        if self.ema:
+            self.ema.swap(False)
 
     def result(self) -> dict[str, float]:
         """Over all ranks, as val_loss and so on."""
@@ -70,7 +112,7 @@ class Validation:
             row |= {prefix + name.removeprefix("val_"): value for name, value in means.compute().items()}
             for name, metric in exact.items():
                 row |= as_numbers(prefix + name, self.compute(metric))
-        self.rank(row)
+        self.is_best = self.best.offer(self.job.step, row) if self.best else False
         return row
 
     def compute(self, metric: Any) -> Any:
@@ -83,20 +125,6 @@ class Validation:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*was called before the ``update``")
             return metric.compute()
-
-    def rank(self, row: dict[str, float]) -> None:
-        """Tell the checkpoints this step's score."""
-        wanted, checkpoints = self.run.flags.keep_best, self.run.checkpoints
-        if not wanted or self.run.flags.eval_only:
-            return
-        if (name := best.parse(wanted)[0]) not in row:
-            raise InputError(f"--keep_best={wanted}: there is no {name}. The metrics are {', '.join(row)}.")
-        scores, score = checkpoints.folder.scores, best.score(wanted, row)
-        self.is_best = self.job.step > 0 and score < min(scores.values(), default=math.inf)
-        if self.is_best:
-            scores[self.job.step] = score
-            if self.job.rank == 0:
-                checkpoints.saver.then(checkpoints.folder.link_best)
 
 
 def in_fp32(value: Any) -> Any:

@@ -1,7 +1,7 @@
-"""What vanilla.py asks of DeepSpeed, FairScale and Horovod, which insist on running parts of a step."""
+"""What vanilla.py asks of a strategy, and what some strategies ask of the model and the optimizer."""
 
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -35,3 +35,10 @@ def need_elementwise(optimizer: Optimizer, strategy: str) -> Optimizer:
             "such as AdamW or SGD, or train the whole model under ddp, fairscale or horovod."
         )
     return optimizer
+
+
+def need_enough_tensors(groups: list[dict[str, Any]], world_size: int) -> None:
+    if (tensors := sum(len(group["params"]) for group in groups)) < world_size:
+        raise InputError(
+            f"--strategy=fairscale shards by whole tensors, and {tensors} are too few for {world_size} ranks"
+        )

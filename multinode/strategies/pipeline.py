@@ -30,6 +30,11 @@ def divide(modules: list[nn.Module], blocks: list[nn.Module], stages: int) -> li
     return [modules[start:end] for start, end in itertools.pairwise(starts)]
 
 
+def forward_backward(job: Job, engine: Any, batches: list[Batch], scaler: Scaler) -> Tensor:
+    """Takes the place of vanilla.py's accumulate(), since the schedule runs the passes."""
+    return engine.module.forward_backward(batches, scaler)
+
+
 class Stage(nn.Module):
     """This rank's part of a TaskModule. Its parameters keep the names that they have in the whole model."""
 
@@ -48,13 +53,17 @@ class Stage(nn.Module):
         self.tied = {
             name: on for name, on in users.items() if len(on) > 1 and net.get_parameter(name).requires_grad
         }
-        whole = Weights(net)
-        vars(net)["whole_model"] = whole.shapes(), whole.tied
+        whole = Weights(model)
+        self.whole_model = whole.shapes(), whole.tied  # for checkpoints
         for module in net.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight not in held[index]:
                     setattr(module, name, None)
         self.shape: torch.Size | None = None
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.model.dtype
 
     def materialize_blocks(self, device: torch.device) -> Iterator[nn.Module]:
         return (self if block is self.model else block for block in self.model.materialize_blocks(device))
@@ -127,13 +136,13 @@ class Stage(nn.Module):
         """The last batch may be smaller, which the schedule cannot take. So each is sent with its shape."""
         x, about = None, [None]
         if self.index > 0:
-            dist.recv_object_list(about, self.ranks[self.index - 1], self.job.group)
+            dist.recv_object_list(about, self.ranks[self.index - 1], self.job.group.open())
             x = torch.empty_like(about[0], device=self.job.device)  # type: ignore[arg-type]
             dist.recv(x, self.ranks[self.index - 1], self.group)
         output = self.compute(x, batch).contiguous()
         if self.index == self.stages - 1:
             return {"loss": output}
-        dist.send_object_list([output.to("meta")], self.ranks[self.index + 1], self.job.group)
+        dist.send_object_list([output.to("meta")], self.ranks[self.index + 1], self.job.group.open())
         dist.send(output, self.ranks[self.index + 1], self.group)
         return {}
 

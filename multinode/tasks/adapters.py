@@ -22,3 +22,9 @@ def checksum(weight: Tensor) -> int:
     """Of a sample of a frozen weight, the same in fp32 and in bf16. It tells one base from another."""
     values = weight.detach().flatten()
     return zlib.crc32(values[:: max(1, len(values) // 1024)].bfloat16().float().cpu().numpy().tobytes())
+
+
+def scales(net: nn.Module) -> list[float]:
+    """The factors by which LoRA's layers multiply their adapters. No checkpoint holds them."""
+    found = (vars(module).get("scaling") for module in net.modules())
+    return sorted({float(scale) for one in found if isinstance(one, dict) for scale in one.values()})

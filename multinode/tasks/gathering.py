@@ -1,26 +1,33 @@
 """Gather a tensor's rows from all data ranks, for GlobalBatch."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Set by the run: the data ranks' process group, and in a validation whether this rank's batch is padding.
-current = SimpleNamespace(group=None, padding=None)
 
+class Gathering:
+    def __init__(self, group: Any) -> None:
+        """With one data rank there is no group."""
+        self.group = group
+        self.padding: bool | None = None  # in a validation, whether this rank's batch is padding
 
-@torch.compiler.disable
-def gather(rows: Tensor) -> Tensor:
-    group = current.group
-    if group is None:
-        return rows
-    if current.padding is None:  # in training, all ranks have equally many
-        return AllGather.apply(rows, group)
-    shares: list[Any] = [None] * group.size()
-    dist.all_gather_object(shares, (rows[:0] if current.padding else rows).cpu(), group)
-    return torch.cat(shares).to(rows.device)
+    def validate(self, padding: bool) -> None:
+        self.padding = padding
+
+    def train(self) -> None:
+        self.padding = None
+
+    @torch.compiler.disable
+    def gather(self, rows: Tensor) -> Tensor:
+        if self.group is None:
+            return rows
+        if self.padding is None:  # in training, all ranks have equally many
+            return AllGather.apply(rows, self.group)
+        shares: list[Any] = [None] * self.group.size()
+        dist.all_gather_object(shares, (rows[:0] if self.padding else rows).cpu(), self.group)
+        return torch.cat(shares).to(rows.device)
 
 
 class AllGather(torch.autograd.Function):

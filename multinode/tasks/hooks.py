@@ -62,11 +62,14 @@ class ExactMetrics:
 class GlobalBatch:
     """For a contrastive loss, or any that compares the samples of a batch. It rules out accumulation."""
 
+    gathering: Any = None  # without a run, there is only this process
+
+    def gather_with(self, gathering: Any) -> None:
+        self.gathering = gathering
+
     def gather(self, rows: Tensor) -> Tensor:
         """The rows of all data ranks, in the order of one process's batch. Gradients flow back to each."""
-        from multinode.tasks.gathering import gather
-
-        return gather(rows)
+        return self.gathering.gather(rows) if self.gathering else rows
 
 
 logged: dict[str, Any] = {}  # by the forward pass that is under way

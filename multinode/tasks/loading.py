@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from multinode.errors import InputError, JobError
+from multinode.files import as_started
 from multinode.tasks import Task, defines
 
 BUILT_IN = {"gpt": "numpy", "images": "pillow scikit-learn", "hf": "transformers"}  # and what they need
@@ -29,11 +30,11 @@ def load(task: str) -> type[Task]:
             raise InputError(f"--task={task} needs {error.name}: pip install {BUILT_IN[task]}") from None
     else:
         path = Path(task)
-        if not path.is_file() or path.suffix.lower() != ".py":
+        if not as_started(path).is_file() or path.suffix.lower() != ".py":
             raise InputError(f"--task={task} is neither a Python file nor one of {', '.join(BUILT_IN)}")
         sys.path.insert(0, str(path.parent))  # so that it can import the files beside it
         # Under a name of its own, a file called random.py or torch.py replaces no other module.
-        loader = importlib.machinery.SourceFileLoader("multinode_task", task)
+        loader = importlib.machinery.SourceFileLoader("multinode_task", str(as_started(path)))
         module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
         module.__file__, sys.modules[loader.name] = task, module
         with blame(path):
@@ -75,8 +76,9 @@ def blame(task: type[Task] | Path) -> Iterator[None]:
         file = task if isinstance(task, Path) else Path(inspect.getfile(task))
         if isinstance(error, SyntaxError):
             raise InputError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from None
+        folders = file.parent, as_started(file).parent
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if Path(frame.filename).parent == file.parent]
+        own = [frame for frame in frames if Path(frame.filename).parent in folders]
         own = [frame for frame in own if frame.filename not in (__file__, os.path.abspath(sys.argv[0]))]
         if "allocate memory" in str(error):
             raise

@@ -14,19 +14,21 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from multinode.cluster.devices import returning_freed_memory
+from multinode.cluster.start.devices import returning_freed_memory
 from multinode.errors import InputError
 from multinode.tasks import Task, adapters, hooks, weights
 from multinode.tasks.loading import blame, where
 
 PREDICTIONS = "predictions of ExactMetrics"  # a key among a validation batch's values
-logged_passes: deque[dict[str, Any]] = deque(maxlen=4096)  # what multinode.log() was given in each pass
+# The names that a line of metrics has already.
+TAKEN = {"step", "loss", "grad_norm", "lr", "samples", "tokens", "skipped", "loss_scale"}
 
 
 class TaskModule(nn.Module):
     """Called with a batch, it returns the loss. The task's own model is `.net`."""
 
     wrapped_child = "net"  # checkpoints have the names of the task's own model
+    keeps_names = True  # exactly as its state_dict() gives them, with any wrapper that is inside it
 
     def __init__(
         self,
@@ -38,6 +40,9 @@ class TaskModule(nn.Module):
         activation_checkpointing: int = 0,
     ) -> None:
         super().__init__()
+        if precision == "auto":
+            raise ValueError("the precision is not decided yet: make the Run first")
+        self.logged_passes = deque[dict[str, Any]](maxlen=4096)  # what multinode.log() was given in each
         self.task, self.net, self.seed, self.precision = task, net, seed, precision
         self.device_type: str | None = None  # known once it has its weights
         self.base_checksum = 0  # of the frozen weights, also known by then
@@ -50,9 +55,8 @@ class TaskModule(nn.Module):
             raise InputError("--activation_checkpointing found no blocks: give the task a blocks() method")
         if activation_checkpointing:
             for block in self.blocks[::activation_checkpointing]:
-                block.forward = recomputed(
-                    block.forward
-                )  # in place, since a wrapper would rename the parameters
+                # In place, since a wrapper would rename the parameters.
+                block.forward = recomputed(block.forward)
         # Equal blocks share one compiled graph, and FSDP's communication runs between them. Without
         # disable(), compiling the loss would trace through all of them again.
         if compile and len(self.blocks) > 1:
@@ -85,9 +89,22 @@ class TaskModule(nn.Module):
         if not isinstance(loss, Tensor) or loss.dim():
             raise InputError(f"{where(self.task.loss)}: loss() must return one number as a tensor")
         if self.training:
-            logged_passes.append({name: plain(value, detach=True) for name, value in hooks.logged.items()})
+            self.logged_passes.append(
+                {name: plain(value, detach=True) for name, value in hooks.logged.items()}
+            )
         hooks.logged.clear()
         return plain(loss).float()
+
+    def take_logged(self, weights: list[float]) -> dict[str, Any]:
+        """What the task has given to multinode.log() in the last passes, weighted as their losses are."""
+        passes, means = list(self.logged_passes)[-len(weights) :], dict[str, Any]()
+        self.logged_passes.clear()
+        for values, weight in zip(passes, weights, strict=False):
+            for name, value in values.items():
+                if name in TAKEN or name.startswith("val_"):
+                    raise InputError(f"multinode.log() needs another name than '{name}', which is taken")
+                means[name] = means.get(name, 0) + value * (weight / len(weights))
+        return means
 
     def more_metrics(self, batch: Any) -> dict[str, Any]:
         values = {name: plain(value) for name, value in self.task.metrics(self.net, batch).items()}

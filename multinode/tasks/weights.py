@@ -1,5 +1,6 @@
 """Build a task's model, and give it initial weights that depend on the seed alone."""
 
+import warnings
 import zlib
 from collections import Counter
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from multinode.checkpoint.state import whole_shape
-from multinode.cluster.devices import returning_freed_memory
+from multinode.cluster.start.devices import returning_freed_memory
 from multinode.data import seed_everything
 from multinode.errors import InputError
 from multinode.tasks import Task, defines
@@ -23,7 +24,8 @@ def build_model(task: Task, seed: int, shapes_only: bool = False, whole: bool = 
     with blame(type(task)), returning_freed_memory():
         if in_parts or shapes_only:
             try:
-                with torch.device("meta"):
+                with torch.device("meta"), warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
                     net = task.build_model()
             except (RuntimeError, NotImplementedError):  # a model that loads its weights needs real ones
                 if in_parts:
@@ -36,8 +38,13 @@ def build_model(task: Task, seed: int, shapes_only: bool = False, whole: bool = 
     # Trained weights stay fp32; the precision only decides how they are used. TaskModule sees to frozen ones.
     for tensor in [*(weight for weight in net.parameters() if weight.requires_grad), *net.buffers()]:
         tensor.data = tensor.data.float() if tensor.is_floating_point() else tensor.data
-    vars(net)["keeps_names"] = True
     return net.train()
+
+
+def count_parameters(net: nn.Module) -> tuple[int, int]:
+    """Those that are trained, and those that are frozen."""
+    trained = sum(weight.numel() for weight in net.parameters() if weight.requires_grad)
+    return trained, sum(weight.numel() for weight in net.parameters()) - trained
 
 
 def separate_blocks(net: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:

@@ -2,9 +2,11 @@
 
 import argparse
 import importlib
+import os
 import sys
 from pathlib import Path
 
+from multinode.console import complain
 from multinode.errors import JobError
 
 
@@ -73,6 +75,9 @@ def main() -> None:
     arguments = vars(known)
     try:
         importlib.import_module(f"multinode.tools.{arguments.pop('tool')}").main(**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (JobError, OSError) as error:
-        print(f"multinode: {error}", file=sys.stderr)
+        complain(str(error))
         sys.exit(getattr(error, "status", 2))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from multinode.cluster.job import Job
-from multinode.cluster.watchdog import Watchdog
+from multinode.cluster.watch.watchdog import Watchdog
 from multinode.console import say, table
 
 
@@ -43,7 +43,7 @@ def test(watchdog: Watchdog, accelerator: str) -> list[str]:
         say("\n" + table([("rank", "host", "device", "model", "interface", "transport"), *places]))
         rows = [(name, f"{speeds[name] / 1e9:.2f} GB/s") for name in groups]
         say("\n".join(["", table([("all-reduce", "bus bandwidth"), *rows])]))
-    job.last_words = lambda: ""
+    job.finish_with(lambda: "")
     job.finish()
     slow = [host for _, host, *_, chosen in places if chosen == "NCCL over Socket"]
     if slow and len(job.nodes) > 1 and any(Path("/sys/class/infiniband").glob("*")):

@@ -16,8 +16,7 @@ from multinode.cluster import slurm
 from multinode.console import table
 from multinode.errors import InputError, JobError
 from multinode.files import project_file
-from multinode.recipe import parsing, settings
-from multinode.recipe.flags import Flags
+from multinode.recipe.flags import Flags, parsing, precedence
 from multinode.recipe.folder import RunFolder
 from multinode.strategies import FAMILIES
 
@@ -45,7 +44,7 @@ def main(strategies: str | None, nodes: str | None, steps: int, training_flags: 
     typed = parsing.read_command_line(training_flags)
     if taken := sorted(typed.keys() & {"strategy", "run_name", "resume", "stop_after", "dev", "dry_run"}):
         raise InputError(f"compare sets --{taken[0]} itself. It takes --strategies and --steps.")
-    flags = settings.read(training_flags).flags  # a mistake shows once, and not in every row
+    flags = precedence.read(training_flags).flags  # a mistake shows once, and not in every row
     counts, each = layout(nodes)
     trials = [Trial(*pair, count) for pair in read_pairs(strategies or FIVE) for count in counts]
 

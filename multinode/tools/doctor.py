@@ -11,7 +11,8 @@ import sys
 from typing import Any
 
 from multinode import strategies
-from multinode.cluster import launcher, roll_call, slurm
+from multinode.cluster import joining, slurm
+from multinode.cluster.start import launcher
 from multinode.console import say, table
 from multinode.errors import JobError
 
@@ -29,7 +30,7 @@ def main(accelerator: Any) -> None:
         problems = installation(accelerator, imports=True)
         say("To test the network as well, run `srun multinode doctor` inside an allocation.")
     else:
-        watchdog = roll_call.attend(place, {}, TIMEOUT)
+        watchdog = joining.arrive(place, {}, TIMEOUT).watchdog
         problems = installation(accelerator, imports=False) if watchdog.rank == 0 else []
 
         import torch
@@ -51,7 +52,7 @@ def installation(accelerator: str, imports: bool) -> list[str]:
     nvcc = first_match(["nvcc", "--version"], r"release (\d+\.\d+)")
     driver = first_match(["nvidia-smi"], r"CUDA Version: *(\d+\.\d+)")
     cuda = f"torch: {torch.version.cuda or 'none'}; nvcc: {nvcc or 'none'}; driver: {driver or 'none'}"
-    rows = [("host", socket.gethostname()), *roll_call.versions().items(), ("CUDA", cuda)]
+    rows = [("host", socket.gethostname()), *joining.versions().items(), ("CUDA", cuda)]
     amd = os.path.exists("/dev/kfd")  # the device of AMD's driver
     if amd or torch.version.hip:
         rows += [("ROCm", f"torch: {torch.version.hip or 'none'}; driver: {'loaded' if amd else 'none'}")]

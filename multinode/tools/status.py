@@ -6,9 +6,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from multinode.cluster import restarts, timeline
+from multinode.cluster import handoff
+from multinode.cluster.watch import timeline
 from multinode.console import table
-from multinode.recipe.folder import find_run
+from multinode.recipe.folder import find_run, stored_flag
 
 SHOWN = 10  # restarts
 
@@ -16,24 +17,26 @@ SHOWN = 10  # restarts
 def main(run: Path) -> None:
     folder = find_run(run)
     launches, saved = timeline.launches(folder.path), folder.checkpoints.steps()
-    rows, last = list(folder.metrics.rows()), (launches or [{}])[-1]
+    last = (launches or [{}])[-1]
+    latest: dict[str, Any] = {}  # the last line that has each of these names
+    for row in folder.metrics.rows():
+        latest |= {name: row for name in ("step", "loss", "val_loss") if row.get(name) is not None}
     step = max(
         0,
         *saved[-1:],
-        *(row["step"] for row in rows[-1:]),
+        latest.get("step", {}).get("step", 0),
         last.get("step", 0) - (last.get("ended") != "done"),
     )
-    length = folder.read()["max_steps"] if folder.flags.exists() else last.get("last")
+    length = stored_flag(folder.read(), "max_steps") if folder.flags.exists() else last.get("last")
     lines: list[tuple[str, object]] = [("run", folder.path), ("state", state(last, step == length))]
     lines.append(("progress", f"step {step}" + (f" of {length} ({step / length:.0%})" if length else "")))
     for name in ("loss", "val_loss"):
-        lines += [
-            (name, f"{row[name]:.4f} at step {row['step']}") for row in rows if row.get(name) is not None
-        ][-1:]
+        if name in latest:
+            lines.append((name, f"{latest[name][name]:.4f} at step {latest[name]['step']}"))
     lines.append(("checkpoint", f"step {saved[-1]}" if saved else "none"))
     if length and step < length and (pace := seconds_per_step(launches)):
         lines.append(("time left", f"{as_time(pace * (length - step))}, at the latest speed"))
-    logged = restarts.logged(folder.path)
+    logged = handoff.logged(folder.path)
     print(table([*lines, ("restarts", len(logged))]))
     for entry in logged[-SHOWN:]:
         print(

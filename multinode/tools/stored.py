@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from multinode.checkpoint import load, manifest
 from multinode.errors import InputError
-from multinode.recipe import parsing, settings
+from multinode.recipe.flags import parsing, precedence
 from multinode.recipe.folder import RunFolder, find_run
 from multinode.tasks import Task, loading
 from multinode.tasks.module import TaskModule
@@ -34,7 +34,7 @@ def stored_task(folder: RunFolder, stored: dict[str, Any], wanted: Callable[[typ
         raise FileNotFoundError(f"the task {file} came with the run, and is not imported for safety")
     if not wanted(kind := loading.load(stored["task"])):
         return Task()
-    values = settings.stored_values(stored, parsing.options(kind))
+    values = precedence.stored_values(stored, parsing.options(kind))
     if issubclass(kind, TextTask):  # its data may be gone, and only a subclass could need it for the model
         for name in ("data", "val_data"):
             if not (own and os.path.lexists(values.get(name) or "")):

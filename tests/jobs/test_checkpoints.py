@@ -38,7 +38,7 @@ def test_no_checkpoint_is_lost_to_a_kill(start, tiny, run, kills):
     generator, newest = random.Random(0), 0
     for number in range(kills):
         script, strategy = PAIRS[3 * number % 10]
-        job = start(script, 2, flags, strategy=strategy, resume=True)
+        job = start(script, 2, flags, strategy=strategy, resume="auto")
         wait_for(lambda: max([0, *steps_saved(run)]) > newest or job.status() is not None)  # noqa: B023
         newest = steps_saved(run)[-1]
         time.sleep(generator.uniform(0, 0.06))

@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT, need_strategy, rows
 
 from multinode import InputError
-from multinode.recipe import choose, deepspeed_json, settings
+from multinode.recipe.flags import checks, deepspeed_json, precedence
 
 HUGGING_FACE = {
     "fp16": {"enabled": "auto"},
@@ -29,8 +29,8 @@ HUGGING_FACE = {
 def adopt(tmp_path, text, *argv):
     need_strategy("deepspeed")
     (tmp_path / "zero.json").write_text(text)
-    chosen = settings.read([f"--deepspeed_config={tmp_path / 'zero.json'}", *argv])
-    choose.fit_to_ranks(chosen, 2)
+    chosen = precedence.read([f"--deepspeed_config={tmp_path / 'zero.json'}", *argv])
+    chosen = checks.fit_to_ranks(chosen, 2)
     return chosen.flags
 
 

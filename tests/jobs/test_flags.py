@@ -11,14 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from multinode import InputError
-from multinode.recipe import choose, parsing, settings
-from multinode.recipe.flags import COMMON
+from multinode.recipe.flags import COMMON, checks, parsing, precedence
 
 pytestmark = pytest.mark.quick
 
 
 def read(*argv):
-    return settings.read(list(argv)).flags
+    return precedence.read(list(argv)).flags
 
 
 @pytest.mark.parametrize(
@@ -136,7 +135,7 @@ def test_a_config_that_is_no_config_is_refused(python, tmp_path, flag, text, mes
 @pytest.mark.parametrize("text", ["", "---\n# lr: 1\n"])
 def test_a_config_with_no_flags_gets_a_warning(tmp_path, text):
     (tmp_path / "file").write_text(text)
-    assert "file sets no flags" in settings.read([f"--config={tmp_path / 'file'}"]).notes[0]
+    assert "file sets no flags" in precedence.read([f"--config={tmp_path / 'file'}"]).notes[0]
 
 
 def test_the_reference_of_the_flags_is_current():
@@ -147,8 +146,8 @@ def test_the_reference_of_the_flags_is_current():
 def test_a_missing_library_is_refused_with_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "fairscale", None)
     with pytest.raises(InputError, match="pip install fairscale"):
-        choose.fit_to_ranks(settings.read(["--strategy=fairscale"]), 1)
-    choose.fit_to_ranks(settings.read(["--strategy=ddp"]), 1)
+        checks.fit_to_ranks(precedence.read(["--strategy=fairscale"]), 1)
+    checks.fit_to_ranks(precedence.read(["--strategy=ddp"]), 1)
 
 
 @pytest.mark.parametrize("strategy, own", [("ddp", []), beyond("fsdp", []), ("fairscale", ["fairscale"])])
@@ -219,3 +218,18 @@ def test_the_common_flags_fit_the_first_screen_of_help(python):
 )
 def test_a_control_that_cannot_work_is_refused_before_training(train, short, flags, phrase):
     assert "step 1/" not in train("vanilla", 1, short | flags).refused(phrase).log
+
+
+def test_a_tasks_field_wins_over_our_flag_of_that_name(train, tiny, run, tmp_path):
+    task = "from multinode.tasks.gpt import GPTTask\n"
+    task += "class Mine(GPTTask):\n    schedule: str = 'a'\n    ema: int = 1"
+    (tmp_path / "task.py").write_text(task)
+    log = train("vanilla", 1, tiny, task="task.py", schedule="mine", ema=5, stop_after=3).ok().log
+    assert "--schedule is the task's own. Our flag of that name stays at cosine." in log
+    resumed = precedence.read(["--resume", "--run_name=run", f"--out_dir={run.parent}"])
+    assert (resumed.task.schedule, resumed.task.ema, resumed.flags.schedule, resumed.flags.ema) == (
+        "mine",
+        5,
+        "cosine",
+        0,
+    )

@@ -4,7 +4,7 @@ import json
 
 import bare
 import pytest
-from harness import FIVE, PAIRS, SCRIPTS, TASKS, beyond, rows, sample
+from harness import HALF, OTHER_HALF, PAIRS, SCRIPTS, TASKS, beyond, only, rows, sample
 
 EVERY = PAIRS + [
     (script, f"deepspeed_stage_{stage}") for script in SCRIPTS for stage in ("1", "3", "2_offload")
@@ -20,11 +20,7 @@ def trained(run, name):
     return [row[name] for row in rows(run) if "loss" in row]
 
 
-def alternating(script, strategy):
-    return strategy in FIVE and (script == "vanilla") == (FIVE.index(strategy) % 2 == 0)
-
-
-@pytest.mark.parametrize("script, strategy", sample(EVERY, alternating))
+@pytest.mark.parametrize("script, strategy", only(HALF, EVERY))
 def test_fp16_computes_in_fp16_near_the_curve(train, short, run, tmp_path, script, strategy):
     flags = short | {"task": TASKS / "observed.py"}
     train(script, 2, flags, strategy=strategy, precision="fp16").ok()
@@ -33,9 +29,7 @@ def test_fp16_computes_in_fp16_near_the_curve(train, short, run, tmp_path, scrip
     bare.follows(run, short, loss=2e-3, norm=2e-2)
 
 
-@pytest.mark.parametrize(
-    "script, strategy", sample(EVERY, lambda *pair: pair in PAIRS and not alternating(*pair))
-)
+@pytest.mark.parametrize("script, strategy", only(OTHER_HALF, EVERY))
 def test_an_overflow_on_one_rank_skips_the_step_and_the_scale_survives(train, short, run, script, strategy):
     flags = short | {"precision": "fp16"}
     train(script, 2, flags, strategy=strategy, stop_after=5, env={"FAULT": "nan_gradient:1:5"}).ok()

@@ -4,7 +4,7 @@ import pytest
 from harness import PAIRS, TASKS, column, sample
 from safetensors.torch import load_file
 
-from multinode.recipe import settings
+from multinode.recipe.flags import precedence
 from multinode.tools import export
 
 AGAIN = {"resume": True, "accelerator": "cpu"}
@@ -31,7 +31,7 @@ def test_a_tasks_hooks_give_one_curve_and_exact_metrics(train, pairs, run, scrip
     from sklearn.metrics import f1_score, roc_auc_score
 
     export.main(run, run / "weights.safetensors", merge=False)
-    task = settings.read([f"--task={pairs['task']}"]).task
+    task = precedence.read([f"--task={pairs['task']}"]).task
     (model := task.build_model()).load_state_dict(load_file(run / "weights.safetensors"))
     scores, labels = task.predictions(model, task.collate(task.datasets()[1]))
     expected = f1_score(labels, scores > 0.5), roc_auc_score(labels, scores.detach())

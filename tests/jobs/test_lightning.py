@@ -99,7 +99,7 @@ def test_an_own_optimizer_scheduler_logger_and_monitor(edited, train, tiny, run,
 
 @pytest.mark.parametrize("strategy", only("ddp", "deepspeed_stage_3"))
 def test_the_trainers_precision_really_computes_in_bf16(edited, train, tiny, run, tmp_path, strategy):
-    script = edited(("max_epochs=1,", 'max_epochs=1, precision="bf16-mixed",'))
+    script = edited(("logger=False,", 'logger=False, precision="bf16-mixed",'))
     train(script, 2, tiny, strategy=strategy, task=TASKS / "observed.py").ok()
     assert json.loads((tmp_path / "seen_0.json").read_text())["dtypes"] == ["torch.bfloat16"]
     bare.follows(run, tiny, loss=1e-2, norm=1e-1)

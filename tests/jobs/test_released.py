@@ -6,12 +6,14 @@ import subprocess
 import sys
 import textwrap
 
+import bare
 import pytest
-from harness import ROOT, need_strategy, rows, steps_saved, words
+from cluster import ONE_EACH
+from harness import PAIRS, ROOT, TASKS, column, need_strategy, rows, sample, steps_saved, words
 from safetensors.torch import load_file
 
 from multinode.checkpoint import load
-from multinode.recipe import choose, settings
+from multinode.recipe.flags import checks, precedence
 from multinode.tools import export
 
 RELEASE = ROOT / "tests/released/format_1"
@@ -22,6 +24,62 @@ AGAIN = {"resume": True, "accelerator": "cpu"}
 def test_the_released_task_learns(train, run):
     train("vanilla", 1, {"task": RELEASE / "task.py", "hidden": 40, "lr": 0.01, "max_steps": 200}).ok()
     assert rows(run)[-1]["val_accuracy"] > 0.9
+
+
+SECOND = ROOT / "tests/released/format_2"
+COPIES = {"vanilla": SECOND / "vanilla.py", "lightning": SECOND / "lightning_train.py"}
+CHOSEN = [("vanilla", "fsdp"), ("vanilla", "deepspeed"), ("lightning", "ddp")]
+
+
+@pytest.mark.parametrize("script, strategy", sample(PAIRS, lambda *pair: pair in CHOSEN))
+def test_a_copy_of_a_script_takes_over_from_todays_and_hands_back(train, tiny, run, script, strategy):
+    train(script, 1, tiny, stop_after=3).ok()
+    train(COPIES[script], 2, AGAIN, strategy=strategy, stop_after=17).ok()
+    train(script, 1, AGAIN, strategy="ddp").ok()
+    bare.follows(run, tiny)
+
+
+@pytest.mark.parametrize("script", COPIES)
+def test_a_copy_gets_the_default_precision_and_warm_up(train, tiny, run, tmp_path, script):
+    """The script takes launch.flags before they are decided. The CPU poses as a device with bf16."""
+    posing = f"""
+import runpy
+from multinode.cluster.start import devices
+pick = devices.pick
+devices.pick = lambda *what: (pick(*what)[0], pick(*what)[1]._replace(name="A100", bf16=True))
+runpy.run_path({str(COPIES[script])!r}, run_name="__main__")
+"""
+    (tmp_path / "posing.py").write_text(posing)
+    flags = tiny | {"task": TASKS / "observed.py", "warmup_steps": None, "max_steps": 80, "stop_after": 5}
+    train("posing.py", 1, flags).ok()
+    assert column(run, "lr")[:4] == pytest.approx([tiny["lr"] * step / 4 for step in (1, 2, 3, 4)])
+    assert json.loads((tmp_path / "seen_0.json").read_text())["dtypes"] == ["torch.bfloat16"]
+
+
+@pytest.mark.parametrize("flags", [{"pipeline_parallel": 2}, {"tensor_parallel": 2, "ema": 0.5}], ids=str)
+@pytest.mark.matrix
+def test_a_copy_of_vanilla_splits_a_model(train, tiny, run, flags):
+    train(COPIES["vanilla"], 2, tiny | flags).ok()
+    bare.follows(run, tiny)
+
+
+@pytest.mark.matrix
+def test_a_copy_of_the_restart_script_restarts(cluster, tiny, run):
+    script = cluster.with_header("vanilla", "--nodes=2", *ONE_EACH.split())
+    shutil.copy(SECOND / "restart.sh", script.parent / "configs")
+    flags = tiny | {"task": TASKS / "faulty.py", "run_name": "run", "batch_size": 6, "checkpoint_every": 2}
+    assert "restart 1 of 3" in cluster.sbatch(script, "", flags, {"FAULT": "KILL:1:15"}).wait(180).ok().log
+    bare.follows(run, tiny)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("script", ["vanilla", "lightning"])
+def test_a_run_of_format_2_resumes_with_its_average(train, run, script):
+    shutil.copytree(SECOND / "run", run)
+    assert "Resuming from step 3" in train(script, 1, AGAIN, data=RELEASE / "corpus.txt").ok().log
+    expected = json.loads((SECOND / "losses.json").read_text())
+    assert column(run, "loss") == pytest.approx(expected["loss"], abs=1e-5)
+    assert column(run, "val_ema_loss")[-1] == pytest.approx(expected["val_ema_loss"], abs=1e-5)
 
 
 @pytest.fixture
@@ -120,8 +178,8 @@ def test_a_run_that_was_left_at_auto_takes_a_flag_of_another_strategy(run, store
     flags = json.loads((run / "flags.json").read_text())
     flags["strategy"], flags["run"]["automatic"] = "ddp", ["strategy"]
     (run / "flags.json").write_text(json.dumps(flags))
-    chosen = settings.read([*words(stored | {"out_dir": run.parent, "run_name": "run"}), flag])
-    choose.fit_to_ranks(chosen, 2)
+    chosen = precedence.read([*words(stored | {"out_dir": run.parent, "run_name": "run"}), flag])
+    chosen = checks.fit_to_ranks(chosen, 2)
     assert chosen.flags.strategy == strategy
 
 

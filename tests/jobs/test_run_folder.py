@@ -13,7 +13,7 @@ from harness import SCRIPTS, TASKS, rows, sample, steps_saved
 
 from multinode.checkpoint import lock, manifest
 from multinode.metrics.history import History
-from multinode.tools import plot
+from multinode.tools import plot, status
 
 AGAIN = {"resume": True, "accelerator": "cpu"}
 
@@ -78,11 +78,15 @@ def test_steps_that_are_trained_again_are_set_aside(train, tiny, run):
 
 
 @pytest.mark.quick
-def test_a_mistyped_name_is_met_with_the_nearest(train, tiny):
+def test_a_mistyped_name_is_met_with_the_nearest(train, tiny, run):
     for name in ("baseline", "wider"):
         train("vanilla", 1, tiny, run_name=name, stop_after=1).ok()
-    log = train("vanilla", 1, tiny, run_name="basline", resume=True, stop_after=1).ok().log
-    assert "WARNING: there is no run runs/basline" in log and "nearest is --run_name=baseline." in log
+    result = train("vanilla", 1, tiny, run_name="basline", resume=True, stop_after=1)
+    result.refused("there is no run runs/basline", "nearest is --run_name=baseline.", "--resume=auto")
+    assert not run.with_name("basline").exists()
+    for step in (1, 2):
+        train("vanilla", 1, tiny, resume="auto", stop_after=step).ok()
+    assert steps_saved(run) == [1, 2]
 
 
 class Trap:
@@ -130,3 +134,24 @@ def test_a_lock_reaches_the_disk_and_is_awaited_as_nfs_needs(tmp_path, monkeypat
     threading.Timer(6, os.rename, (tmp_path / "hidden", tmp_path / "run")).start()
     assert lock.visible(tmp_path / "run", held.token, timeout=300)
     held.release()
+
+
+@pytest.mark.quick
+def test_two_unnamed_runs_of_one_second_get_a_folder_each(train, tiny, tmp_path):
+    frozen = "import time; time.localtime = lambda *_, now=time.localtime(0): now\n"
+    (tmp_path / "frozen.py").write_text(frozen + SCRIPTS["vanilla"].read_text())
+    for _ in range(2):
+        train("frozen.py", 1, tiny, run_name=None, stop_after=1).ok()
+    assert len(list((tmp_path / "runs").iterdir())) == 2
+
+
+@pytest.mark.quick
+def test_status_streams_a_long_history_and_bears_a_closed_pipe(shell, run, capsys):
+    run.mkdir(parents=True)
+    (run / "metrics.jsonl").write_text("".join(f'{{"step": {n}, "loss": 1.5}}\n' for n in range(1, 30_001)))
+    tracemalloc.start()
+    status.main(run)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "1.5000 at step 30000" in capsys.readouterr().out and peak < 200_000
+    assert shell("bash", "-c", "multinode status runs/run | true").wait().log == ""

@@ -193,4 +193,4 @@ def test_a_second_loop_after_a_signal_counts_no_steps_that_never_ran(loop, run):
     checkpoints.save(job.step, {"model": model})
     job.finish()
     """
-    assert "Stopped at step 3," in loop(1, code).ok().log and steps_saved(run) == [3]
+    assert "Stopped at step 2," in loop(1, code).ok().log and steps_saved(run) == [2]

@@ -7,21 +7,29 @@ import sys
 
 import bare
 import pytest
-from harness import FIVE, PAIRS, SCRIPTS, TASKS, beyond, need_strategy, rows, sample, steps_saved, words
+from harness import (
+    EVERY,
+    HALF,
+    OTHER_HALF,
+    PAIRS,
+    SCRIPTS,
+    TASKS,
+    beyond,
+    need_strategy,
+    only,
+    rows,
+    sample,
+    steps_saved,
+    words,
+)
 
-from multinode.recipe.estimate import state_bytes
+from multinode.recipe.planning.memory import state_bytes
 
-STAGES = [f"deepspeed_stage_{stage}" for stage in ("1", "3", "2_offload", "3_offload")]
-EVERY = PAIRS + [(script, stage) for stage in STAGES for script in SCRIPTS]
+ZERO_3 = "vanilla", "deepspeed_stage_3"
 REPLICATED = [pair for pair in PAIRS if pair[1] != "fsdp"]
 # Bytes a parameter on each of 4 ranks: between two accumulated passes, and after the last.
 PROMISED = {"ddp": (16, 16), "horovod": (16, 16), "fairscale": (10, 7), "fsdp": (4, 4)}
 PROMISED |= {"deepspeed_stage_1": (11, 8), "deepspeed_stage_2": (8, 8), "deepspeed_stage_3": (4, 4)}
-
-
-def alternating(script, strategy):
-    """Each strategy under one script, and both scripts under several."""
-    return (script == "vanilla") == ([*FIVE, *STAGES].index(strategy) % 2 == 0)
 
 
 def seen(folder, rank=0):
@@ -35,10 +43,10 @@ def test_ddp_follows_the_curve(train, tiny, run, script, ranks):
     bare.follows(run, tiny)
 
 
-@pytest.mark.parametrize("ranks", [beyond(1), beyond(2), 3])
+@pytest.mark.parametrize("ranks", [beyond(1), 3])
 @pytest.mark.parametrize(
     "script, strategy",
-    sample(EVERY, lambda *pair: pair in PAIRS or alternating(*pair) and pair[1] == STAGES[1]),
+    only([*PAIRS, ZERO_3]),
 )
 def test_a_strategy_stops_and_resumes_on_the_curve(train, tiny, run, script, strategy, ranks):
     first = train(script, ranks, tiny, strategy=strategy, stop_after=7).ok()
@@ -49,9 +57,7 @@ def test_a_strategy_stops_and_resumes_on_the_curve(train, tiny, run, script, str
     assert "warn" not in (first.log + second.log).lower()
 
 
-@pytest.mark.parametrize(
-    "script, strategy", sample(EVERY, lambda *pair: pair in PAIRS and not alternating(*pair))
-)
+@pytest.mark.parametrize("script, strategy", only(OTHER_HALF))
 def test_bf16_really_computes_in_bf16(train, tiny, run, tmp_path, script, strategy):
     train(script, 2, tiny, strategy=strategy, precision="bf16", task=TASKS / "observed.py").ok()
     assert seen(tmp_path)["dtypes"] == ["torch.bfloat16"]
@@ -60,7 +66,7 @@ def test_bf16_really_computes_in_bf16(train, tiny, run, tmp_path, script, strate
 
 @pytest.mark.parametrize(
     "script, strategy",
-    sample(EVERY, lambda *pair: alternating(*pair) and pair[1] in ("ddp", "fsdp", STAGES[1])),
+    only([*HALF[:2], ZERO_3]),
 )
 def test_activation_checkpointing_runs_each_block_twice(train, tiny, run, tmp_path, script, strategy):
     train(script, 2, tiny, strategy=strategy, activation_checkpointing=True, task=TASKS / "observed.py").ok()
@@ -95,7 +101,7 @@ def test_replicas_with_other_weights_are_named_before_step_1(train, tiny, run, s
 
 @pytest.mark.parametrize(
     "script, strategy",
-    sample(EVERY[:14], lambda *pair: alternating(*pair) and pair[1] in ("fsdp", STAGES[1])),
+    only([("lightning", "fsdp"), ZERO_3], EVERY[:14]),
 )
 def test_a_rank_holds_what_its_strategy_promises(train, tiny, tmp_path, script, strategy):
     flags = tiny | {"task": TASKS / "observed.py", "weigh": True, "layers": 8, "width": 128, "max_steps": 2}
@@ -148,10 +154,11 @@ def test_each_node_compiles_into_its_own_folder(train, tiny, tmp_path):
     assert f"/shared/{socket.gethostname()}\n" in log
 
 
-@pytest.mark.parametrize("fault", ["nan", "nan_gradient"])
-@pytest.mark.parametrize(
-    "script, strategy", sample(EVERY, lambda *pair: alternating(*pair) and pair in EVERY[:14])
-)
+NOT_FINITE = [(*pair, "nan_gradient") for pair in EVERY] + [(script, "ddp", "nan") for script in SCRIPTS]
+CHOSEN = [(*pair, "nan_gradient") for pair in [*HALF, ZERO_3]] + [("lightning", "ddp", "nan")]
+
+
+@pytest.mark.parametrize("script, strategy, fault", only(CHOSEN, NOT_FINITE))
 def test_a_step_that_is_not_finite_ends_the_job_unsaved(train, tiny, run, script, strategy, fault):
     flags = tiny | {
         "task": TASKS / "faulty.py",

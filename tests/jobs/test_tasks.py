@@ -65,7 +65,9 @@ CHOSEN |= {
     ("vanilla", "deepspeed"): "sgd",
     ("lightning", "ddp"): "unused",
 }
-ALONE = [(*pair, feature) for pair in WITH_ZERO_3 for feature in FEATURES]
+# The test above has the other features, and these where they are taken.
+ALONE = [(*pair, feature) for pair in WITH_ZERO_3 for feature in ("sgd", "adafactor", "unused")]
+ALONE += [(script, "fsdp", "scalar") for script in SCRIPTS]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib.metadata import version
 
 import pytest
 from cluster import ONE_EACH
@@ -20,6 +21,7 @@ def test_new_hands_out_the_repositorys_files_and_overwrites_nothing(tool, tmp_pa
     (tmp_path / "mine/task.py").write_text("my work")
     assert "Kept your mine/task.py" in tool("new", "mine").ok().log
     assert (tmp_path / "mine/task.py").read_text() == "my work"
+    assert (tmp_path / "mine/constraints.txt").read_text().endswith(f"\nmultinode=={version('multinode')}\n")
     for name in ("vanilla.py", "lightning.sh", "configs/sites/snellius.sh", "configs/deepspeed/stage_3.json"):
         assert (tmp_path / "mine" / name).read_bytes() == (ROOT / name).read_bytes()
 
@@ -96,3 +98,13 @@ def test_profile_writes_a_trace_for_each_rank(train, tiny, run, script):
     for rank in (0, 1):
         events = json.loads((run / f"profile/rank_{rank}.json").read_text())["traceEvents"]
         assert sum(event["name"] == "forward" for event in events) == 5 * 2
+
+
+def test_a_project_that_is_pinned_to_another_version_says_so(tool, train, tmp_path):
+    tool("new", ".").ok()
+    flags = {"task": "task.py", "accelerator": "cpu", "max_steps": 1}
+    assert "constraints.txt" not in train(tmp_path / "vanilla.py", 1, flags).ok().log
+    (tmp_path / "constraints.txt").write_text("numpy<3\nmultinode==0.0.1\n")
+    assert (
+        "was written for multinode 0.0.1" in train(tmp_path / "vanilla.py", 1, flags, run_name="b").ok().log
+    )

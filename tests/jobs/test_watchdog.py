@@ -85,10 +85,10 @@ def test_a_dead_rank(train, faulty, rank):
 def test_heartbeats_do_not_deadlock_a_rank_that_frees_tensors_and_starts_threads(shell):
     code = """if True:
         import threading, time, torch
-        from multinode.cluster import diagnosis
+        from multinode.cluster.watch import stacks
         def beat():
             for _ in range(5000):
-                diagnosis.observe(diagnosis.Status(), with_stack=False)
+                stacks.observe(stacks.Status(), with_stack=False)
                 time.sleep(1e-4)
         (watchdog := threading.Thread(target=beat)).start()
         while watchdog.is_alive():
@@ -103,10 +103,10 @@ def test_heartbeats_do_not_deadlock_a_rank_that_frees_tensors_and_starts_threads
 def test_a_worker_that_is_forked_during_a_heartbeat_collects_garbage(shell):
     code = """if True:
         import gc, os, threading, time
-        from multinode.cluster import diagnosis
+        from multinode.cluster.watch import stacks
         thresholds, paused = gc.get_threshold(), threading.Event()
         def beat():
-            with diagnosis.without_garbage_collection():
+            with stacks.without_garbage_collection():
                 paused.set()
                 time.sleep(0.5)
         threading.Thread(target=beat).start()
@@ -122,7 +122,7 @@ def test_a_worker_that_is_forked_during_a_heartbeat_collects_garbage(shell):
 def test_a_child_that_dies_as_it_is_forked_is_no_deadlock(shell):
     code = """if True:
         import os
-        from multinode.cluster import forks
+        from multinode.cluster.watch import forks
         os.register_at_fork(after_in_child=lambda: os._exit(7))
         forks.watch(30, lambda: os._exit(1))
         before = os.listdir("/proc/self/fd")
@@ -202,5 +202,30 @@ def test_a_breakpoint_on_one_rank_is_left_alone(cluster, faulty, tiny, run, held
 @pytest.mark.quick
 def test_a_hang_at_exit_is_cut_short(shell):
     hang = "import atexit, time; atexit.register(time.sleep, 1000)"
-    code = f"{hang}; from multinode.cluster import signals; signals.limit_shutdown(0.1)"
+    code = f"{hang}; from multinode.cluster.watch import shutdown; shutdown.limit_exit(0.1)"
     assert shell(sys.executable, "-c", code).wait(20).ok().log == ""
+
+
+def test_the_advice_has_slurms_name_for_the_node(train, faulty):
+    result = train("vanilla", 2, faulty, env={"FAULT": "STOP:1:5", "SLURMD_NODENAME": "gcn7"})
+    result.failed("--exclude=gcn7 ")
+
+
+@pytest.mark.waits
+def test_a_hang_while_the_first_validation_batch_loads_gets_only_the_timeout(start, faulty, held):
+    job = start("vanilla", 2, faulty, workers=0, env={"FAULT": "stuck:1:15"})
+    held()
+    job.wait(TIMEOUT + 20).failed("multinode: rank 1 on", "step 8, validating")
+
+
+@pytest.mark.quick
+def test_another_user_cannot_pose_as_a_rank(start, tiny, tmp_path):
+    """All that the other user lacks is our cache."""
+    code = f"""
+import os, runpy
+if os.environ["RANK"] == "1":
+    os.environ["MULTINODE_CACHE"] = "theirs"
+runpy.run_path({str(SCRIPTS["vanilla"])!r}, run_name="__main__")
+"""
+    (tmp_path / "both.py").write_text(code)
+    start("both.py", 2, tiny, timeout=3).wait().failed("never arrived", "were turned away")

@@ -10,7 +10,7 @@ import pytest
 from cluster import ONE_EACH
 from harness import ROOT, SCRIPTS, TASKS, beyond, sample, wait_for, words
 
-from multinode.recipe import settings
+from multinode.recipe.flags import precedence
 
 # A header, and the GPUs that it gives on each node.
 HEADERS = {
@@ -89,7 +89,7 @@ def test_an_array_is_a_sweep_and_a_requeue_touches_one_element(
 @pytest.mark.quick
 def test_the_names_of_an_arrays_runs(monkeypatch, tmp_path):
     def name(*argv):
-        return settings.read([f"--out_dir={tmp_path}", *argv]).flags.run_name
+        return precedence.read([f"--out_dir={tmp_path}", *argv]).flags.run_name
 
     assert name("--run_name=lr%a") == "lr%a"
     monkeypatch.setenv("MULTINODE_ARRAY_INDEX", "0")

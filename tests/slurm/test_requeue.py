@@ -11,7 +11,7 @@ import pytest
 from cluster import ONE_EACH
 from harness import ROOT, TASKS, beyond, rows, steps_saved, wait_for, words
 
-from multinode.cluster.requeue import count_stalls, requeue
+from multinode.cluster.restart.requeue import count_stalls, requeue
 from multinode.errors import JobError
 
 pytestmark = pytest.mark.waits
@@ -138,13 +138,17 @@ def test_a_signal_to_the_whole_job_does_not_fail_the_requeue(monkeypatch, tmp_pa
 
 
 @pytest.mark.quick
-def test_restarts_without_progress_are_counted_and_end(monkeypatch, tmp_path):
+def test_restarts_without_progress_are_counted_and_end(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("ENVIRONMENT", "BATCH")
 
+    launches = []
+
     def start(restarts, step):
         monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
-        return count_stalls(tmp_path / ".restarts", step)
+        stalls = count_stalls(launches, step)
+        launches.append({"job": "7", "requeues": restarts, "resumed": step})
+        return stalls
 
     assert [start(*job) for job in enumerate([10, 11, 12, 14, 14, 15])] == [0, 1, 2, 0, 1, 2]
     with pytest.raises(JobError, match="3 times in a row with no progress"):
@@ -160,3 +164,16 @@ def test_a_job_that_never_gets_going_gives_up(cluster, tiny, tmp_path):
         cluster.ask("scancel", "--signal=USR1", job.id)
         wait_for(lambda: job.field("Restarts") == str(restart + 1))  # noqa: B023
     job.wait().failed("no progress")
+
+
+def test_term_to_the_batch_shell_too_saves_and_stops(cluster, submit, run):
+    job = submit("vanilla")
+    cluster.ask("scancel", "--full", "--signal=TERM", job.id)
+    assert "Stopped at step" in job.wait().ok().log and steps_saved(run) in ([5], [6])
+
+
+@pytest.mark.matrix
+def test_term_to_the_batch_shell_alone_saves_and_stops(cluster, submit, run):
+    job = submit("vanilla")
+    cluster.ask("scancel", "--batch", "--signal=TERM", job.id)
+    assert "Stopped at step" in job.wait().ok().log and steps_saved(run) in ([5], [6])

@@ -9,7 +9,9 @@ import pytest
 from cluster import ONE_EACH
 from harness import ROOT, SCRIPTS, TASKS, beyond, free_port, steps_saved, wait_for, words
 
-from multinode.cluster import diagnosis, recovery, restarts
+from multinode.cluster import handoff
+from multinode.cluster.restart import policy
+from multinode.cluster.watch import diagnosis
 from multinode.errors import InputError, JobError
 
 BAD = {"task": TASKS / "bad_node.py", "workers": 0}
@@ -27,7 +29,7 @@ def flags(tiny):
 
 
 def causes(run):
-    return [entry["cause"] for entry in restarts.logged(run)]
+    return [entry["cause"] for entry in handoff.logged(run)]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,6 @@ def causes(run):
         ("vanilla", "KILL:0:15", "died without a word"),
         beyond("lightning", "KILL:1:15", "died without a word"),
         beyond("vanilla", "STOP:1:15", "stopped answering"),
-        # At pass 15 it would be stuck in the first batch of the validation, which may rightly take hours.
         beyond("lightning", "stuck:1:13", "made no progress"),
         beyond("vanilla", "device:1:15", "ECC"),
         beyond("vanilla", "exception:1:15", "a sample is wrong"),
@@ -94,7 +95,7 @@ def test_a_run_without_a_name_resumes_under_torchruns_restarts(
     shell(*command, *words(flags | {"run_name": None}), env={"FAULT": "KILL:1:15"}).wait().ok()
     (run,) = (tmp_path / "runs").iterdir()
     bare.follows(run, tiny)
-    assert [entry["action"] for entry in restarts.logged(run)] == ["by torchrun"]
+    assert [entry["action"] for entry in handoff.logged(run)] == ["by torchrun"]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_a_link_that_comes_back(cluster, flags, tiny, run, held):
 
 def test_a_node_that_fails_twice_is_left_out(cluster, flags, tiny, run):
     log = cluster.sbatch("vanilla", ONE_EACH, flags | BAD, {"BAD_NODE": "gcn1"}).wait(180).ok().log
-    assert [entry["action"] for entry in restarts.logged(run)] == ["on the same nodes", "without gcn1"], log
+    assert [entry["action"] for entry in handoff.logged(run)] == ["on the same nodes", "without gcn1"], log
     assert json.loads((run / "flags.json").read_text())["layout"]["hosts"] == ["gcn2"]
     bare.follows(run, tiny)
 
@@ -157,7 +158,7 @@ def test_a_spare_node_takes_a_bad_ones_place(cluster, flags, tiny, run):
 def test_a_job_that_needs_all_its_nodes_is_requeued_without_the_bad_one(cluster, flags, tiny, run):
     job = cluster.sbatch("vanilla", ONE_EACH, flags | BAD | {"context_parallel": 2}, {"BAD_NODE": "gcn2"})
     wait_for(lambda: job.field("ExcNodeList") == "gcn2" and "Held" not in job.field("Reason"), 180)
-    assert job.field("JobState") == "PENDING" and restarts.logged(run)[-1]["action"] == "requeued"
+    assert job.field("JobState") == "PENDING" and handoff.logged(run)[-1]["action"] == "requeued"
 
 
 @pytest.mark.waits
@@ -221,12 +222,12 @@ def test_the_kinds_of_errors(error, kind):
 
 @pytest.mark.quick
 def test_restarts_are_counted_from_the_last_new_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setenv(restarts.FOLDER, str(tmp_path))
-    restarts.tell(max_restarts=2, nodes=["a", "a"], run=str(tmp_path))
+    monkeypatch.setenv(handoff.FOLDER, str(tmp_path))
+    handoff.write_for_supervisor(max_restarts=2, nodes=["a", "a"], run=str(tmp_path))
 
     def retried(kind="killed", step=5):
-        restarts.tell("failure_0", kind=kind, cause="", culprits=[1], step=step)
-        return recovery.decide(tmp_path, 1, by_srun=False) is not None
+        handoff.write_for_supervisor("failure_0", kind=kind, cause="", culprits=[1], step=step)
+        return policy.decide(tmp_path, 1, by_srun=False) is not None
 
     assert [retried(), retried(), retried()] == [True, True, False]
     (tmp_path / "checkpoints/step_4").mkdir(parents=True)
@@ -237,3 +238,35 @@ def test_restarts_are_counted_from_the_last_new_checkpoint(tmp_path, monkeypatch
         False,
     ]
     assert [retried("error", 6), retried()] == [True, False]
+
+
+def test_a_kill_just_as_the_run_is_recorded_is_followed_by_a_restart(python, flags, tiny, run, tmp_path):
+    killer = """
+import os, sys
+from multinode.tasks.gpt import GPTTask
+def strike(event, arguments):
+    if event == "open" and os.environ.get("RANK") == "0" and os.path.exists("runs/run/flags.json"):
+        if not os.path.exists("struck"):
+            os.mkdir("struck")
+            os.kill(os.getpid(), 9)
+sys.addaudithook(strike)
+class Mine(GPTTask):
+    pass
+"""
+    (tmp_path / "task.py").write_text(killer)
+    assert "restart 1 of 3" in python("vanilla", flags | {"task": "task.py", "devices": 2}).wait().ok().log
+    bare.follows(run, tiny)
+
+
+def test_a_deepspeed_files_accumulation_gives_way_when_a_node_is_left_out(train, flags, tiny, run, tmp_path):
+    config = {"train_micro_batch_size_per_gpu": 6, "gradient_accumulation_steps": 2}
+    (tmp_path / "zero.json").write_text(json.dumps(config))
+    flags |= {
+        "deepspeed_config": "zero.json",
+        "strategy": "deepspeed",
+        "batch_size": None,
+        "global_batch_size": None,
+    }
+    train("vanilla", 2, flags, stop_after=4).ok()
+    train("vanilla", 1, flags, {"MULTINODE_RESTART_RUN": run, "MULTINODE_RESTART_COUNT": 1}).ok()
+    bare.follows(run, tiny)

@@ -13,7 +13,7 @@ from harness import rows, words
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from multinode.data.sampler import sample_at
-from multinode.recipe import settings
+from multinode.recipe.flags import precedence
 from multinode.tasks.module import TaskModule
 from multinode.tasks.weights import build_model
 
@@ -36,7 +36,7 @@ def curve(flags, skip=None, ema=0):
 
 @functools.cache
 def train(argv, skip=None, ema=0):
-    chosen = settings.read(list(argv))
+    chosen = precedence.read(list(argv))
     flags, task = chosen.flags, chosen.task
     task.prepare()
     training, validation = task.datasets()

@@ -24,6 +24,12 @@ TASKS = SUPPORT / "tasks"
 SCRIPTS = {"vanilla": ROOT / "vanilla.py", "lightning": ROOT / "lightning_train.py"}
 FIVE = ["ddp", "fsdp", "deepspeed", "fairscale", "horovod"]
 PAIRS = [(script, strategy) for strategy in FIVE for script in SCRIPTS]
+STAGES = [f"deepspeed_stage_{stage}" for stage in ("1", "3", "2_offload", "3_offload")]
+EVERY = PAIRS + [(script, stage) for stage in STAGES for script in SCRIPTS]
+# Two samples for CI. Each has every strategy under one script, and together they have all of PAIRS.
+HALF = [("vanilla", "ddp"), ("lightning", "fsdp"), ("vanilla", "deepspeed")]
+HALF += [("lightning", "fairscale"), ("vanilla", "horovod")]
+OTHER_HALF = [pair for pair in PAIRS if pair not in HALF]
 PATIENCE = 120  # seconds before a test gives up on a job
 
 # Importing the libraries takes far longer than a tiny job, so most tests fork their ranks from a
@@ -60,6 +66,11 @@ def beyond(*values):
 
 def sample(cases, chosen):
     return [case if chosen(*case) else beyond(*case) for case in cases]
+
+
+def only(chosen, cases=EVERY):
+    """CI runs the chosen ones of these cases, and the matrix all."""
+    return sample(cases, lambda *case: case in chosen)
 
 
 def words(flags):

@@ -1,9 +1,9 @@
 """Reading a launcher's variables, choosing an interface, and watching a rank."""
 
 import gc
+import math
 import threading
 import weakref
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +11,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from multinode.cluster import diagnosis, launcher, network, slurm, timeline
+from multinode.cluster import slurm
+from multinode.cluster.start import launcher, network
+from multinode.cluster.watch import stacks, timeline
+from multinode.errors import JobError
 
 pytestmark = pytest.mark.quick
 
@@ -19,7 +22,7 @@ pytestmark = pytest.mark.quick
 def test_a_heartbeat_keeps_no_tensor_alive():
     def forward():
         logits = torch.zeros(1)
-        heartbeat = threading.Thread(target=diagnosis.observe, args=(diagnosis.Status(), True))
+        heartbeat = threading.Thread(target=stacks.observe, args=(stacks.Status(), True))
         heartbeat.start()
         heartbeat.join()
         return weakref.ref(logits)
@@ -74,14 +77,26 @@ def test_the_tasks_of_a_node_start_one_rank_per_gpu(tasks, gpus):
     assert sum(shares) == gpus and shares[0] == max(shares) <= min(shares) + 1
 
 
-def test_a_slow_first_step_never_counts_as_the_length_of_a_step(monkeypatch, tmp_path):
+def test_a_slow_first_step_never_counts_as_the_length_of_a_step(monkeypatch):
     """The job would otherwise requeue itself long before its time limit."""
-    job = SimpleNamespace(listeners=[], watchdog=SimpleNamespace(), services=ExitStack(), step=0, last=30)
-    line, now, lengths = timeline.Timeline(job, tmp_path), 0, []
-    line.over.set()
+    line, now, lengths = timeline.Timeline(), 0, []
     monkeypatch.setattr(timeline, "time", SimpleNamespace(time=lambda: now))
-    for job.step in range(1, 31):
-        line("training", job.step)
+    for step in range(1, 31):
+        line.begin_step(step, last=30)
         lengths.append(line.longest_step)
-        now += 700 if job.step == 1 else 2
+        now += 700 if step == 1 else 2
     assert lengths == [0, 0] + [2] * 28
+
+
+@pytest.mark.parametrize(
+    "limit, run, left", [("1-00:00:00", "01:00:30", 82770), ("UNLIMITED", "00:01:00", math.inf)]
+)
+def test_the_time_that_a_job_has_left(monkeypatch, limit, run, left):
+    monkeypatch.setattr(slurm, "job_fields", lambda: {"TimeLimit": limit, "RunTime": run})
+    assert slurm.seconds_left() == left
+
+
+def test_a_run_time_that_is_no_duration_does_not_end_the_job(monkeypatch):
+    monkeypatch.setattr(slurm, "job_fields", lambda: {"TimeLimit": "01:00:00", "RunTime": "INVALID"})
+    with pytest.raises(JobError, match="INVALID"):  # which the clock takes for no answer
+        slurm.seconds_left()

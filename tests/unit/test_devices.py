@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from multinode import InputError
-from multinode.cluster import devices
-from multinode.recipe.gpus import parse as parse_gpu
+from multinode.cluster.start import devices
+from multinode.recipe.flags.gpus import parse as parse_gpu
 from multinode.tools import allocation, doctor
 
 pytestmark = pytest.mark.quick

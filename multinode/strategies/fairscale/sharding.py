@@ -7,15 +7,12 @@ from fairscale.optim import OSS
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from multinode.errors import InputError
 from multinode.optim.scaler import Scaler
+from multinode.strategies.engine import need_enough_tensors
 
 
 def wrap(module: nn.Module, plain: Optimizer, world_size: int) -> tuple[ShardedDataParallel, OSS]:
-    if (tensors := sum(len(group["params"]) for group in plain.param_groups)) < world_size:
-        raise InputError(
-            f"--strategy=fairscale shards by whole tensors, and {tensors} are too few for {world_size} ranks"
-        )
+    need_enough_tensors(plain.param_groups, world_size)
     # OSS builds an optimizer of this class over this rank's parameters. The groups carry all its settings.
     optimizer = OSS(plain.param_groups, optim=type(plain), lr=plain.defaults["lr"])
     wrapped = ShardedDataParallel(

@@ -40,10 +40,7 @@ def shard(
 
 def prepare(block: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) -> None:
     """Call this before fully_shard(block). It works around three things that FSDP gets wrong or refuses."""
-    if scalars := [name for name, weight in block.named_parameters() if not weight.dim()]:
-        raise InputError(
-            f"--strategy=fsdp cannot shard the scalar parameter {scalars[0]}: give it shape (1,)"
-        )
+    refuse_scalars(block)
     if policy.param_dtype:  # BatchNorm's weights must stay fp32
         for module in block.modules():
             if isinstance(module, nn.modules.batchnorm._NormBase) and not isinstance(module, FSDPModule):
@@ -54,3 +51,10 @@ def prepare(block: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) ->
 def no_view(output: Tensor) -> Tensor:
     # nn.Linear returns a view. Changed in place, as by `x += y`, it would lose FSDP's hook and its gradients.
     return output.clone() if output._is_view() and output.requires_grad else output
+
+
+def refuse_scalars(block: nn.Module) -> None:
+    if scalars := [name for name, weight in block.named_parameters() if not weight.dim()]:
+        raise InputError(
+            f"--strategy=fsdp cannot shard the scalar parameter {scalars[0]}: give it shape (1,)"
+        )

@@ -3,7 +3,6 @@
 from typing import Any
 
 import lightning as L
-import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
@@ -16,8 +15,7 @@ class Strategy(Portable, DDPStrategy):
     """Gradients go through Horovod. Lightning's own small exchanges use torch's group, as under DDP."""
 
     def __init__(self, job: Job) -> None:
-        if not dist.is_initialized():
-            job.backend = "gloo"  # two NCCL communicators on one GPU can deadlock
+        job.group.open(backend="gloo")  # two NCCL communicators on one GPU can deadlock
         super().__init__(job)
 
     def configure_ddp(self) -> None:

@@ -10,7 +10,8 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 from torch import nn
 from torch.optim import Optimizer
 
-from multinode.cluster.job import LIBRARY_TIMEOUT, Job
+from multinode.cluster.group import LIBRARY_TIMEOUT
+from multinode.cluster.job import Job
 from multinode.errors import InputError
 from multinode.strategies import INSTALL
 

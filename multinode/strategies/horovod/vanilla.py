@@ -1,12 +1,12 @@
 """Horovod in plain PyTorch."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from multinode.cluster.job import Job
+from multinode.optim.clipping import clip
 from multinode.optim.scaler import Scaler
 from multinode.strategies.horovod import ring
 
@@ -25,9 +25,7 @@ class Engine:
 
     def step(self, max_norm: float, scaler: Scaler) -> Tensor:
         ring.wait_for_gradients(self.optimizer)  # clipping needs their mean, and not this rank's own
-        scaler.unscale(self.module)
-        norm = nn.utils.clip_grad_norm_(self.module.parameters(), max_norm or math.inf)
-        scaler.update(norm, self.module)
+        norm = clip(self.module, max_norm, scaler)
         with self.optimizer.skip_synchronize():  # step() would average them a second time
             self.optimizer.step()
         self.optimizer.zero_grad()

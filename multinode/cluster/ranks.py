@@ -1,0 +1,26 @@
+"""Who is where: the host of each rank, and what follows from that. Nothing here needs torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Ranks:
+    hosts: tuple[str, ...]  # the hostname of each rank
+    slurm_nodes: tuple[str, ...]  # Slurm's name for the same, which --exclude needs and which may differ
+
+    def name(self, ranks: Sequence[int]) -> str:
+        """rank 2 on gcn2, rank 3 on gcn2"""
+        more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+        return ", ".join(f"rank {rank} on {self.hosts[rank]}" for rank in ranks[:8]) + more
+
+    def is_first_on_its_node(self, rank: int) -> bool:
+        return self.hosts.index(self.hosts[rank]) == rank
+
+
+def by_node(hosts: Sequence[str]) -> list[list[int]]:
+    """The ranks of each node. They need not be consecutive, nor equally many."""
+    nodes: dict[str, list[int]] = {}
+    for rank, host in enumerate(hosts):
+        nodes.setdefault(host, []).append(rank)
+    return list(nodes.values())

@@ -1,0 +1,1 @@
+"""Going on: start the ranks again after a failure, requeue before the time limit, and keep their code."""

@@ -1,0 +1,238 @@
+"""Keep a copy of the code that a job started with, so that its restarts and requeues run the same.
+
+`python -m multinode.cluster.restart.code ARGUMENTS` is `python ARGUMENTS`, but from that copy if there is
+one. docs/checkpoints.md describes the folder.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from multinode.cluster import handoff, slurm
+from multinode.cluster.restart import imports
+from multinode.files import KEPT_CODE, cache_folder, replacing, writing
+
+LARGEST_FILE, LARGEST_COPY = 2**20, 20 * 2**20  # bytes; a larger file of Python is data
+MOST_COPIES = 10  # in a run
+SECRET_NAME = re.compile(r"secrets|credential|password|api_?key", re.IGNORECASE)
+SECRET_TEXT = re.compile(
+    rb"BEGIN [A-Z ]*PRIVATE KEY|\b(hf_|ghp_|sk-(\w+-)*|AKIA|wandb_v1_)[A-Za-z0-9]{16}|://\w+:[^\s/@{$]+@"
+    rb"|(?i:key|secret|token)\W{0,4}[=:,]\W{0,3}[\w+/-]*?(?=[A-Za-z]*\d)[A-Za-z0-9]{20}"
+    rb"|(?i:passw(or)?d)\W{0,4}[=:] *[\"'][^\"'\s]"
+)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The files as they were when the job started, in memory."""
+
+    script: Path | None
+    modules: dict[str, Path]
+    contents: dict[Path, bytes]  # the script and the task first
+    commit: str | None
+
+
+def take(files: Iterable[Path]) -> Snapshot:
+    script = main_file()
+    named = [
+        file.absolute() for file in [*filter(None, [script]), Path(sys.argv[0]), *files] if file.is_file()
+    ]
+    modules = imports.reachable(file for file in named if file.suffix == ".py")
+    commit = git_commit(named[0].parent) if named else None
+    return Snapshot(script, modules, read([*named, *modules.values()]), commit)
+
+
+def main_file() -> Path | None:
+    """None under `python -c`, or in a session that is interactive."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return Path(file).absolute() if file else None
+
+
+def read(files: Iterable[Path]) -> dict[Path, bytes]:
+    contents = {}
+    for file in files:
+        with contextlib.suppress(OSError):
+            contents[file] = file.read_bytes()
+    return contents
+
+
+def git_commit(folder: Path) -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(
+            ["git", "rev-parse", "HEAD"], cwd=folder, text=True, stderr=subprocess.DEVNULL, timeout=10
+        ).strip()
+    return None
+
+
+def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
+    """Write the copy, unless the run has the same already. Returns what to tell the user."""
+    if KEPT_CODE in os.environ:
+        return [f"Running the code that this job started with, from {os.environ[KEPT_CODE]}."]
+    later = imports.reachable([], known=source.modules)  # from folders that have joined sys.path since
+    source = Snapshot(
+        source.script,
+        source.modules | later,
+        source.contents | read(set(later.values()) - source.contents.keys()),
+        source.commit,
+    )
+    record = describe(source)
+    numbers = sorted(int(path.name) for path in run.glob("code/*") if path.name.isdecimal())
+    folder = run / "code" / str(max(numbers, default=0))
+    before = read_record(folder)
+    notes = differences(before, record, folder) if before else []
+    if record != before:
+        folder = folder.with_name(str(int(folder.name) + 1))
+        write(source, record, folder)
+        for number in numbers[1 : -(MOST_COPIES - 2)]:  # the first stays
+            shutil.rmtree(folder.with_name(str(number)), ignore_errors=True)
+        if left_out := [file for file, about in record["files"].items() if not about["copy"]]:
+            notes.append(
+                f"The run keeps no copy of {listed(left_out)}, for its size or since it may hold a secret. "
+                "If it changes, this job cannot restart or requeue."
+            )
+    for agent in agents:
+        remember(pointer(sys.orig_argv[1:], agent), folder)
+    return notes
+
+
+def describe(source: Snapshot) -> dict[str, Any]:
+    """code.json. A file that is not copied has only its checksum."""
+    root = Path(os.path.commonpath([file.parent for file in source.contents] or [Path("/")]))
+    files, room = {}, LARGEST_COPY
+    for file, content in source.contents.items():
+        fits = len(content) <= min(LARGEST_FILE, room)
+        copied = fits and not SECRET_NAME.search(file.name) and not SECRET_TEXT.search(content)
+        room -= len(content) * copied
+        name = os.path.normpath(f"/{os.path.relpath(file, root)}")  # which cannot lead out of the folder
+        files[str(file)] = {"sha256": checksum(content), "copy": f"files{name}" if copied else None}
+    modules = {name: str(file) for name, file in sorted(source.modules.items()) if file in source.contents}
+    return {
+        "commit": source.commit,
+        "script": source.script and str(source.script),
+        "modules": modules,
+        "files": files,
+    }
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError):  # such as the copy of a colleague, who began the run
+        return dict(json.loads((folder / "code.json").read_text()))
+    return {}
+
+
+def write(source: Snapshot, record: dict[str, Any], folder: Path) -> None:
+    partial = folder.with_name(".partial")
+    with writing(folder):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(mode=0o700, parents=True)  # the run folder may be open to more people than the code is
+        for file, content in source.contents.items():
+            if name := record["files"][str(file)]["copy"]:
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_bytes(content)
+        shutil.copyfile(Path(__file__).with_name("replay.py"), partial / "__main__.py")
+        (partial / "code.json").write_text(json.dumps(record, indent=1))
+        partial.rename(folder)
+
+
+def differences(before: dict[str, Any], now: dict[str, Any], folder: Path) -> list[str]:
+    def by_name(record: dict[str, Any]) -> dict[str, tuple[str, str]]:
+        """Not by path, since the project may have moved."""
+        names = {file: name for name, file in record["modules"].items()}
+        return {
+            names.get(file, Path(file).name): (file, about["sha256"])
+            for file, about in record["files"].items()
+        }
+
+    old = by_name(before)
+    changed = [
+        file for name, (file, digest) in by_name(now).items() if name in old and old[name][1] != digest
+    ]
+    if not changed:
+        return []
+    commit = f", at commit {before['commit'][:12]}" if before["commit"] else ""
+    return [
+        f"Changed: the code differs from the last job's in {listed(changed)}. "
+        f"That job's is in {folder}{commit}."
+    ]
+
+
+def listed(files: list[str]) -> str:
+    return ", ".join(files[:8]) + (f" and {len(files) - 8} more" if len(files) > 8 else "")
+
+
+def pointer(arguments: list[str], agent: str) -> Path | None:
+    """The file in which a command notes its copy, under the name of what may start that command again."""
+    folder = cache_folder() / "started"
+    if slurm.in_batch_job():
+        starter = f"{os.environ.get('SLURM_CLUSTER_NAME')} {slurm.this_job()}"
+    elif handoff.supervised():
+        starter, folder = "supervisor", Path(os.environ[handoff.FOLDER])
+    elif agent and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        starter = agent
+    else:
+        return None
+    return folder / f"code_{checksum(repr([starter, os.getcwd(), arguments]).encode())[:32]}"
+
+
+def remember(file: Path | None, copy: Path) -> None:
+    if not file:
+        return
+    with contextlib.suppress(OSError):  # configs/restart.sh has said so if the cache cannot be written
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as partial:
+            partial.write_bytes(os.fsencode(copy.absolute()))
+        for old in file.parent.glob("code_*"):
+            if time.time() - old.stat().st_mtime > 365 * 86400:
+                old.unlink()
+
+
+def find_copy(arguments: list[str]) -> Path | None:
+    """The copy that this same command made, before it was restarted or requeued."""
+    file = pointer(arguments, handoff.torchrun_agent())
+    if not file or not os.path.exists(file):
+        return None
+    copy = Path(os.fsdecode(file.read_bytes()))
+    return copy if read_record(copy).get("script") else None
+
+
+def arguments_as_started(arguments: list[str]) -> list[str]:
+    """Python's arguments, with the copy in place of the script or of `-m module`, if there is one."""
+    if not (copy := find_copy(arguments)):
+        return arguments
+    place = 0
+    while arguments[place].startswith("-") and arguments[place] not in ("-m", "-c", "-"):
+        place += 2 if arguments[place] in ("-W", "-X") else 1
+    return (
+        arguments if arguments[place] in ("-c", "-") else [*arguments[:place], str(copy), *arguments[place:]]
+    )
+
+
+def run_as_started() -> None:
+    """Under a launcher that is not ours, today's files are running by now. If they differ, begin again."""
+    arguments = sys.orig_argv[1:]
+    if KEPT_CODE in os.environ or not (copy := find_copy(arguments)):
+        return
+    files = read_record(copy)["files"]
+    today = {str(file): checksum(content) for file, content in read(map(Path, files)).items()}
+    again = arguments_as_started(arguments)
+    if again != arguments and today != {file: about["sha256"] for file, about in files.items()}:
+        sys.stdout.flush()
+        os.execv(sys.executable, [sys.executable, *again])
+
+
+if __name__ == "__main__":
+    os.execv(sys.executable, [sys.executable, *arguments_as_started(sys.argv[1:])])

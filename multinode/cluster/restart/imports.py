@@ -1,0 +1,79 @@
+"""Find the user's own modules: those that are imported, or may be later, and that pip has not installed."""
+
+import importlib.util
+import re
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w., \t]+)", re.MULTILINE)
+MOST_FILES = 2000
+
+
+def is_own(file: Path) -> bool:
+    installed = {"site-packages", "dist-packages"} & set(file.parts)
+    standard = file.is_relative_to(Path(importlib.util.__file__).parents[1])
+    return file.suffix == ".py" and not installed and not standard
+
+
+def loaded() -> dict[str, Path]:
+    """By name."""
+    specs = (
+        vars(module).get("__spec__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")
+    )
+    origins = {spec.name: spec.origin for spec in specs if spec and spec.origin and spec.has_location}
+    candidates = {name: Path(origin) for name, origin in origins.items() if "-packages/" not in origin}
+    return {name: file for name, file in candidates.items() if name != "__main__" and is_own(file)}
+
+
+def reachable(scripts: Iterable[Path], known: Iterable[str] = ()) -> dict[str, Path]:
+    """By name, the nearest to the scripts first. An import that has not run yet counts too."""
+    found: dict[str, Path] = {}
+    waiting, seen = deque(name for script in scripts for name in imported_by(script, "")), set(known)
+    waiting += loaded()
+    while waiting and len(found) < MOST_FILES:
+        name = waiting.popleft()
+        if name in seen:
+            continue
+        seen.add(name)
+        if not (file := locate(name)):
+            continue
+        found[name], package = file, name.rpartition(".")[0]
+        waiting += [package] if package else []
+        if file.name == "__init__.py":  # a package often imports its modules by names that it computes
+            package = name
+            waiting += (f"{name}.{other.stem}" for other in sorted(file.parent.glob("*.py")) if other != file)
+        waiting += imported_by(file, package)
+    return found
+
+
+def imported_by(file: Path, package: str) -> Iterator[str]:
+    """The names that may be modules. After `from a import b`, b may also be a function."""
+    try:
+        text = file.read_text(errors="replace")
+    except OSError:
+        return
+    for source, listed in IMPORT.findall(text):
+        names = [part.split()[0] for part in re.sub(r"#.*|\(", "", listed).split(",") if part.strip()]
+        if source.startswith("."):
+            try:
+                source = importlib.util.resolve_name(source, package)
+            except ImportError:
+                continue
+        yield from [source, *(f"{source}.{name}" for name in names)] if source else names
+
+
+def locate(name: str) -> Path | None:
+    """The file of one of the user's modules. Nothing is imported."""
+    top, *inner = name.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    if not spec:
+        return None
+    files = [Path(spec.origin)] if spec.origin and not inner else []
+    for folder in spec.submodule_search_locations or [] if inner else []:
+        files += [Path(folder, *inner, "__init__.py"), Path(folder, *inner[:-1], f"{inner[-1]}.py")]
+    return next((file.absolute() for file in files if is_own(file) and file.is_file()), None)

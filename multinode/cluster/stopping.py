@@ -1,0 +1,82 @@
+"""How the ranks agree to stop at the same step, though a signal reaches each at its own moment."""
+
+import contextlib
+import math
+import secrets
+from typing import NamedTuple
+
+from multinode.cluster import signals
+from multinode.cluster.group import Group, PendingSum
+from multinode.cluster.restart.clock import Clock
+
+
+class Verdict(NamedTuple):
+    reason: str | None = None  # "stop" for TERM or Ctrl-C, and "requeue" for USR1 or the time limit
+    late: bool = False  # whether the time limit is near
+    save_due: bool = False
+
+
+class Stopping:
+    """The ranks vote as a step begins, and read the result at its end. So the vote makes nobody wait."""
+
+    def __init__(self, group: Group, clock: Clock | None) -> None:
+        """Only rank 0 has a clock."""
+        self.group, self.clock = group, clock
+        self.step, self.last = 0, math.inf  # the step that is under way, and the loop's last one
+        self.agreed = Verdict()
+        self.pending: PendingSum | None = None
+
+    def move_to(self, step: int | None = None, last: float | None = None) -> None:
+        self.step = self.step if step is None else step
+        self.last = self.last if last is None else last
+
+    def vote(self) -> None:
+        """All ranks call this together."""
+        self.verdict()
+        late, save_due = self.clock.read() if self.clock else (False, False)
+        reason = signals.reason()
+        self.pending = self.group.start_sum(reason == "stop", reason == "requeue", late, save_due)
+
+    def verdict(self) -> Verdict:
+        """Of the last vote. One rank alone may ask."""
+        if self.pending:
+            (stops, requeues, late, save_due), self.pending = self.pending.read(), None
+            late = self.agreed.late or late > 0
+            reason = "requeue" if requeues or late else None
+            self.agreed = Verdict("stop" if stops else reason, bool(late), save_due > 0)
+        return self.agreed
+
+
+class LateSignals:
+    """Lets a signal that came after the vote end the same step, which matters if a step is a whole epoch.
+
+    A second vote would hang a script that asks on one rank only. So each step has a key in the process
+    group's store, and whoever writes it first decides: a rank that gets a signal, or one that asks.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.rank, self.store = group.rank, group.open().get_group_store()
+        self.proof = group.once(secrets.token_hex)  # any user of the cluster can write to the store
+        self.steps = self.settled = 0  # counts, since two loops may give their steps the same numbers
+        self.reason: str | None = None
+
+    def begin_step(self) -> None:
+        self.steps += 1
+
+    def report(self) -> None:
+        """For the signal handler."""
+        with contextlib.suppress(RuntimeError):  # if rank 0 is gone, the watchdog says so
+            self.write()
+
+    def settle(self) -> str | None:
+        """Why this step is the last, if it is. Call it only once the step's vote is complete."""
+        if self.settled < self.steps and not self.reason:
+            proof, _, reason = self.write().partition(" ")
+            self.settled, self.reason = self.steps, reason if proof == self.proof else None
+            if self.rank == 0:  # all ranks have voted in this step, so none needs the last one's key
+                self.store.delete_key(f"{self.proof[:8]}/{self.steps - 1}")
+        return self.reason
+
+    def write(self) -> str:
+        value = f"{self.proof} {reason}" if (reason := signals.reason()) else "go on"
+        return self.store.compare_set(f"{self.proof[:8]}/{self.steps}", "", value).decode(errors="replace")

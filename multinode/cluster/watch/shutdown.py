@@ -1,0 +1,40 @@
+"""Once all is saved, a library that hangs as it closes down must not keep the GPUs billed."""
+
+import atexit
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from multinode.cluster import signals
+from multinode.cluster.watch import stacks
+from multinode.console import say
+
+PATIENCE = 20  # seconds
+
+
+def close(work: Callable[[], object], name: str) -> None:
+    """Wait for this only so long."""
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(PATIENCE)
+    if thread.is_alive():
+        say(f"Warning: {name} has not returned after {PATIENCE} s. All is saved, so we do not wait.")
+        atexit.register(signal.alarm, 3 * PATIENCE)  # in case it also keeps the process from exiting
+
+
+def limit_exit(seconds: float = PATIENCE) -> None:
+    """Exit with 0 if the libraries' exit handlers take longer than this. The user's may take any time."""
+    exiting = threading.Event()
+    atexit.register(exiting.set)
+
+    def wait() -> None:
+        exiting.wait()
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            if stacks.in_users_code():
+                deadline = time.monotonic() + seconds
+        signals.exit_now(0)
+
+    threading.Thread(target=wait, daemon=True).start()  # now: Python 3.12 starts no thread once it exits

@@ -1,0 +1,77 @@
+"""Check the flags against each other and against the number of ranks. Nothing here needs torch."""
+
+import importlib.util
+
+from multinode import strategies
+from multinode.errors import InputError
+from multinode.recipe.flags import AXES, batch, best, deepspeed_json, gpus
+from multinode.recipe.flags.settings import Settings
+from multinode.tasks.hooks import OwnSchedule
+
+
+def fit_to_ranks(settings: Settings, world_size: int) -> Settings:
+    """Decide, or refuse, what can be known from the flags and the number of ranks alone."""
+    flags = settings.flags
+    split = [f"--{name}={getattr(flags, name)}" for name in AXES if getattr(flags, name) > 1]
+    if flags.strategy == "auto" and (
+        flags.deepspeed_config or flags.hybrid_shard or flags.reshard_every == "step" or split
+    ):
+        strategy = "deepspeed" if flags.deepspeed_config else "fsdp"
+        settings = settings.with_flags(strategy=strategy)
+        settings = settings.with_notes(f"--strategy=auto is {strategy}, to go with the other flags.")
+    check_strategy(settings, split)
+    if strategies.family(settings.flags.strategy) == "deepspeed":
+        settings = deepspeed_json.adopt(settings, world_size)
+    check_controls(settings)
+    return settings if split else batch.fit(settings, world_size)  # a split model is checked once it is built
+
+
+def check_strategy(settings: Settings, split: list[str]) -> None:
+    flags = settings.flags
+    name = strategies.family(flags.strategy)
+    if name != "auto" and (problem := strategies.missing(name)):
+        raise InputError(f"--strategy={flags.strategy}: {problem}")
+    if flags.deepspeed_config and name != "deepspeed":
+        raise InputError(f"--deepspeed_config does not apply to --strategy={flags.strategy}")
+    if flags.hybrid_shard and name not in ("fsdp", "deepspeed"):
+        raise InputError(f"--hybrid_shard applies to fsdp and deepspeed_stage_3, not to --strategy={name}")
+    if split and name not in ("ddp", "fsdp"):
+        raise InputError(
+            f"{split[0]} does not work under --strategy={flags.strategy}. "
+            "The nearest that does is --strategy=fsdp."
+        )
+    if flags.reshard_every == "step" and name != "fsdp":
+        raise InputError(f"--reshard_every applies to fsdp, not to --strategy={flags.strategy}")
+    if flags.reduce_dtype == "bf16" and name in ("fairscale", "horovod"):
+        raise InputError(f"--strategy={name} cannot send --reduce_dtype=bf16. Use ddp, fsdp or deepspeed.")
+    if settings.task.unused_parameters and (split or name not in ("auto", "ddp")):
+        raise InputError(
+            f"{split[0] if split else f'--strategy={flags.strategy}'} cannot train a task with "
+            "unused_parameters: it would wait for "
+            "their gradients, or update them as if they were zero. Use --strategy=ddp."
+        )
+
+
+def check_controls(settings: Settings) -> None:
+    flags, given = settings.flags, settings.given
+    if isinstance(settings.task, OwnSchedule) and (
+        ignored := given & {"schedule", "min_lr_ratio", "decay_steps", "warmup_steps"}
+    ):
+        raise InputError(f"--{min(ignored)} would be ignored, since the task has its own schedule")
+    if "decay_steps" in given and flags.schedule != "wsd":
+        raise InputError("--decay_steps applies only to --schedule=wsd")
+    if "min_lr_ratio" in given and flags.schedule == "constant":
+        raise InputError("--min_lr_ratio does not apply to --schedule=constant")
+    if flags.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise InputError("--tensorboard needs tensorboard: pip install tensorboard")
+    if flags.keep_best:
+        best.parse(flags.keep_best)
+    if flags.gpu:
+        gpus.parse(flags.gpu)
+
+
+def refuse_pipeline(settings: Settings) -> Settings:
+    """For lightning_train.py."""
+    if settings.flags.pipeline_parallel > 1 and "pipeline_parallel" in settings.given:
+        raise InputError("Lightning has no pipeline, so --pipeline_parallel needs vanilla.py")
+    return settings.with_flags(pipeline_parallel=1)  # a run that vanilla.py began goes on without one

@@ -1,0 +1,145 @@
+"""Decide every flag that was left open. These are pure functions, which need no rank and no process group."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from multinode.cluster.start.devices import DeviceInfo
+from multinode.errors import InputError
+from multinode.recipe.flags import Flags, batch, gpus
+from multinode.recipe.flags.settings import Settings
+from multinode.recipe.folder import stored_flag
+from multinode.recipe.planning import axes, memory
+from multinode.recipe.planning.costs import SHARDINGS, Option
+from multinode.recipe.planning.memory import USABLE, in_units
+from multinode.strategies.layout import Layout
+from multinode.tasks.hooks import GlobalBatch
+
+DEFAULT_STEPS = 1000
+ROOM = 0.6  # of a device's memory; what the training state may take if the activations are not known
+NEGLIGIBLE = 0.02  # sharding a smaller state than this could not make a job fit, so auto skips the trace
+
+
+class Facts(NamedTuple):
+    """What a plan depends on, besides the flags."""
+
+    hosts: Sequence[str]  # of each rank; a dry run plans for ranks that it does not start
+    devices: Sequence[DeviceInfo]
+    trained: int  # parameters
+    frozen: int
+    samples: tuple[int | None, int | None]  # for training and for validation; None for a stream
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings  # with no flag left at "auto"
+    facts: Facts
+    layout: Layout
+    global_batch_size: int
+    accumulation: int
+    length: int  # of the schedule, in steps
+    device_memory: float
+
+    @property
+    def flags(self) -> Flags:
+        return self.settings.flags
+
+
+def make_plan(settings: Settings, facts: Facts, options_of: Callable[[Flags], list[Option]]) -> Plan:
+    """`options_of` traces the model, and is empty if it cannot. The batch sizes are decided already."""
+    flags, total = settings.flags, batch.global_size(settings.flags)
+    if isinstance(settings.task, GlobalBatch) and facts.samples[0] is None:
+        raise InputError("GlobalBatch needs full batches on every rank, which a stream does not promise")
+    room = gpus.parse(flags.gpu)[0] if flags.gpu else min(device.memory for device in facts.devices)
+    settings = settings.with_flags(precision=choose_precision(flags, facts.devices))
+    if flags.strategy == "auto":
+        settings = choose_strategy(settings, facts, room, options_of)
+    settings = settings.with_notes(*check_hybrid(settings.flags, facts.hosts))
+    length = count_steps(flags, facts.samples[0], total)
+    settings = settings.with_flags(
+        max_steps=length,
+        warmup_steps=length // 20 if flags.warmup_steps is None else flags.warmup_steps,
+        decay_steps=length // 5
+        if flags.schedule == "wsd" and flags.decay_steps is None
+        else flags.decay_steps,
+        eval_samples=2 * total if flags.dev else flags.eval_samples,
+    )
+    layout = axes.of(settings.flags, facts.hosts)
+    return Plan(settings, facts, layout, total, batch.accumulation(flags, layout.data), length, room)
+
+
+def for_branch(plan: Plan, done: int) -> Plan:
+    """Under wsd, a branch of another length decays over all the steps that it adds."""
+    settings, flags = plan.settings, plan.flags
+    if not flags.branch_from or flags.schedule != "wsd" or "decay_steps" in settings.given:
+        return plan
+    if plan.length == stored_flag(settings.stored, "max_steps"):
+        return plan
+    return replace(plan, settings=settings.with_flags(decay_steps=max(0, plan.length - done)))
+
+
+def choose_precision(flags: Flags, devices: Sequence[DeviceInfo]) -> str:
+    on_gpu, lacking = devices[0].name != "cpu", [device.name for device in devices if not device.bf16]
+    if flags.dry_run and flags.gpu:
+        on_gpu, lacking = True, [] if gpus.parse(flags.gpu)[1] else [flags.gpu]
+    if flags.precision == "bf16" and lacking and on_gpu:
+        raise InputError(
+            f"--precision=bf16 needs an A100, an MI100 or newer, and this is a {lacking[0]}. Use fp16."
+        )
+    if flags.precision != "auto":
+        return flags.precision
+    if not on_gpu:
+        return "fp32"
+    return "fp16" if lacking else "bf16"
+
+
+def choose_strategy(
+    settings: Settings, facts: Facts, room: float, options_of: Callable[[Flags], list[Option]]
+) -> Settings:
+    state = state_sizes(facts)["ddp"]
+    fixed = len(facts.hosts) == 1 or settings.task.unused_parameters
+    choice = SHARDINGS[0 if fixed or state <= ROOM * room else -1]
+    why = f"the whole training state takes {in_units(state)} of a device's {in_units(room)}"
+    if not fixed and state > NEGLIGIBLE * room and (options := options_of(settings.flags)):
+        if fitting := [option for option in options if option.peak <= USABLE * room]:
+            best, why = fitting[0], "it has the least traffic of those that fit"
+        else:
+            best, why = min(options, key=lambda option: option.peak), "none fits, and it is the smallest"
+        choice, why = (
+            best.flags,
+            f"{why}, with a peak of {in_units(best.peak)} of a device's {in_units(room)}",
+        )
+    settings = replace(
+        settings.with_flags(**choice), chosen=tuple(name for name in choice if name != "strategy")
+    )
+    return settings.with_notes(f"--strategy=auto is {as_flags(choice).removeprefix('--strategy=')}: {why}.")
+
+
+def check_hybrid(flags: Flags, hosts: Sequence[str]) -> list[str]:
+    """Returns the warnings."""
+    counts = Counter(hosts)
+    if flags.hybrid_shard and len(set(counts.values())) > 1:
+        raise InputError(f"--hybrid_shard needs as many ranks on each node, and they have {dict(counts)}")
+    if flags.hybrid_shard and len(counts) in (1, len(hosts)):
+        return ["Warning: --hybrid_shard gains nothing without several nodes of several ranks."]
+    return []
+
+
+def count_steps(flags: Flags, samples: int | None, global_batch_size: int) -> int:
+    if not flags.epochs:
+        return flags.max_steps or DEFAULT_STEPS
+    if not samples:
+        raise InputError("--epochs needs the size of the data, which a stream does not tell: use --max_steps")
+    return max(1, math.ceil(round(flags.epochs * (samples / global_batch_size), 6)))
+
+
+def state_sizes(facts: Facts) -> dict[str, float]:
+    return memory.state_bytes(
+        facts.trained, facts.frozen, len(facts.hosts), min(Counter(facts.hosts).values())
+    )
+
+
+def as_flags(values: dict[str, Any]) -> str:
+    return " ".join(f"--{name}" if value is True else f"--{name}={value}" for name, value in values.items())
