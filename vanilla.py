@@ -62,9 +62,8 @@ def train(run: Run, job: Job, net: nn.Module) -> None:
     groups = engine.optimizer.param_groups
     peak_rates = [group["lr"] for group in groups]
 
-    state = run.complete_state(
-        engine.state
-    )  # all that is in it is saved and restored, on any number of ranks
+    # Whatever is in this dictionary is saved and restored, on any number of ranks.
+    state = run.complete_state(engine.state)
     done = checkpoints.restore(state, param_groups=False)
     if run.init_from:
         checkpoints.load_weights(state["model"], run.init_from)
@@ -181,9 +180,8 @@ class FSDP:
 
     def __init__(self, run: Run, job: Job, model: Any) -> None:
         layout, self.module = run.layout, model
-        self.keep_whole = (
-            run.flags.reshard_every == "step" or layout.pipeline > 1
-        )  # less traffic, more memory
+        # Weights that stay gathered between a step's batches cost memory, and save traffic.
+        self.keep_whole = run.flags.reshard_every == "step" or layout.pipeline > 1
         # Plain FSDP has the one axis "shard". --hybrid_shard adds "replicate", across the nodes.
         mesh = DeviceMesh(job.device.type, layout.mesh(), mesh_dim_names=tuple(layout.axes))
         shards, reshard = mesh[layout.fsdp_axes], False if self.keep_whole else None

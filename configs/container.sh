@@ -33,7 +33,7 @@ cd "$OLDPWD"
 
 project=$(cd "$(dirname "$0")/.." && pwd)
 options=(--bind "$project" --bind "$PWD" --bind "$MULTINODE_RELAY")
-options+=(${MULTINODE_RESTART_FOLDER:+--bind "$MULTINODE_RESTART_FOLDER"})
+options+=(${MULTINODE_RESTART_FOLDER:+--bind "${MULTINODE_RESTART_FOLDER%/*}"}) # the cache, which holds it
 [[ -e /dev/nvidiactl ]] && options+=(--nv) # the host's driver; a ROCm image needs only /dev, which it has
 ((EUID)) || options+=(--userns)            # root may lack a capability that it would ask for
 export PYTHONNOUSERSITE=1                  # packages in ~/.local would hide the image's own

@@ -50,6 +50,6 @@ def restore(job: Job, saved: list[dict[str, Any]], step: int) -> None:
 
 
 def checksum(state: Any) -> int:
-    if isinstance(state, dict):
-        state = [checksum(part) for part in state.values()]
-    return zlib.crc32(repr(state.tolist() if isinstance(state, torch.Tensor) else state).encode())
+    if isinstance(state, dict | tuple | list):
+        state = [checksum(part) for part in (state.values() if isinstance(state, dict) else state)]
+    return zlib.crc32(state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode())

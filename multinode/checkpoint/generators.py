@@ -1,6 +1,8 @@
 """The state of this process's global random generators, in a form that loads with weights_only=True."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,15 +10,29 @@ import torch
 
 
 def capture(device: torch.device) -> dict[str, Any]:
+    version, words, gauss = random.getstate()
     name, keys, *position = np.random.get_state()
-    state = {"random": random.getstate(), "numpy": (name, np.asarray(keys).tolist(), *position)}
-    state["torch"] = torch.get_rng_state()  # type: ignore[assignment]
+    state: dict[str, Any] = {
+        "random": (version, torch.tensor(words, device="cpu"), gauss),
+        "numpy": (name, torch.from_numpy(np.asarray(keys, np.int64)), *position),
+        "torch": torch.get_rng_state(),
+    }
     return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["random"])
-    np.random.set_state(state["numpy"])
+    version, words, gauss = state["random"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    name, keys, *position = state["numpy"]
+    np.random.set_state((name, keys.tolist(), *position))
     torch.set_rng_state(state["torch"].cpu())
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"].cpu(), device)
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """What is drawn on the CPU inside this block changes no later draw."""
+    state = capture(cpu := torch.device("cpu"))
+    yield
+    restore(state, cpu)

@@ -56,7 +56,6 @@ def copy_buffers_from_rank_0(job: Job, model: nn.Module) -> None:
 def broadcast(job: Job, tensors: list[Tensor]) -> None:
     for tensor in tensors:
         values = tensor.detach().cpu().contiguous()
-        dist.broadcast(
-            values.view(-1).view(torch.uint8), src=0, group=job.group.open()
-        )  # gloo lacks some dtypes
+        as_bytes = values.view(-1).view(torch.uint8)  # gloo lacks some dtypes
+        dist.broadcast(as_bytes, src=0, group=job.group.open())
         tensor.detach().copy_(values)

@@ -27,7 +27,6 @@ from multinode.checkpoint.state import (
     sharded_entries,
     trained_chunks,
 )
-from multinode.cluster.group import LIBRARY_TIMEOUT
 from multinode.cluster.job import Job, Saved
 from multinode.cluster.watch.diagnosis import WAITING_TO_SAVE
 from multinode.errors import JobError
@@ -38,7 +37,7 @@ class Saver:
     def __init__(self, folder: CheckpointFolder, job: Job) -> None:
         self.folder, self.job = folder, job
         # On a group that training also uses, the two threads' collectives would interleave and deadlock.
-        self.group = dist.new_group(backend="gloo", timeout=LIBRARY_TIMEOUT)
+        self.group = dist.new_group(backend="gloo")
         self.copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}  # kept: fresh memory is slow
         self.thread: threading.Thread | None = None
         self.held: object = None  # the layout of this rank's chunks, when they were last shared out

@@ -86,7 +86,7 @@ class Group:
             self.watchdog.announce("connect")
             dist.init_process_group(backend)
         self.watchdog.catch_exceptions()  # init_process_group() has put its own hook there
-        group = dist.new_group(backend="gloo", timeout=LIBRARY_TIMEOUT)
+        group = dist.new_group(backend="gloo")
         dist.all_gather_object(self.device_infos, self.device_infos[self.rank], group=group)
         for warning in devices.check(self.device_infos):
             if self.rank == 0:

@@ -77,6 +77,7 @@ class Job:
         self.stop = Stopping(self.group, self.clock)
         self.late_signals: LateSignals | None = None
         self.scripts_handlers: dict[int, Any] = {}  # what hold_signals() has replaced
+        self.our_handler: object = None
         self.saved: Saved | None = None  # the newest checkpoint
         self.has_run_folder = self.has_stepped = self.finished = False
         self.seconds_loading = 0.0
@@ -193,20 +194,24 @@ class Job:
 
     def hold_signals(self) -> None:
         """From now on, a signal waits for the end of a step. The script's own handler is called too."""
-        if not self.own_script or self.scripts_handlers:
+        if not self.own_script:
             return
-        self.scripts_handlers = signals.handlers()
-
-        def pass_on(number: int, frame: FrameType | None) -> None:
-            if self.late_signals and not self.finished:
-                self.late_signals.report()
-            handler = self.scripts_handlers[number]
-            if callable(handler) and handler is not signal.default_int_handler:
-                handler(number, frame)
-
-        signals.install(pass_on)
+        # The script may have put a handler of its own in the place of ours, since an earlier call.
+        present = signals.handlers()
+        theirs = {number: present[number] for number in present if present[number] is not self.our_handler}
+        if not theirs:
+            return
+        self.scripts_handlers |= theirs
+        self.our_handler = signals.install(self.pass_signal_on)
         if self.rank == 0:
             handoff.write_for_supervisor(holds_signals=True)
+
+    def pass_signal_on(self, number: int, frame: FrameType | None) -> None:
+        if self.late_signals and not self.finished:
+            self.late_signals.report()
+        handler = self.scripts_handlers[number]
+        if callable(handler) and handler is not signal.default_int_handler:
+            handler(number, frame)
 
     @property
     def step(self) -> int:
@@ -291,7 +296,7 @@ class Job:
             where += ", with no checkpoint"
         if finished:
             return f"Finished at {where}."
-        if self.own_script and not self.has_stepped and not self.step:
+        if self.own_script and not self.has_stepped:
             return f"The newest checkpoint is {self.saved.path}." if self.saved else ""
         if self.stop_reason() == "requeue" and (self.step < self.last or self.stop.verdict().late):
             if not (problem := requeue.requeue()):

@@ -17,6 +17,7 @@ from multinode.cluster.start import launcher, rendezvous, spawn
 from multinode.cluster.start.launcher import Place
 from multinode.cluster.watch.watchdog import Watchdog
 from multinode.errors import InputError, JobError
+from multinode.files import KEPT_CODE
 
 if TYPE_CHECKING:
     from multinode.cluster.job import Job
@@ -62,7 +63,8 @@ def join(
     from multinode.cluster.job import Job
 
     job = Job(watchdog, accelerator, source=source, own_script=True)
-    if handoff.facts().get("holds_signals"):  # as it did before this restart, when the time limit was further
+    # Slurm's USR1 may come while the ranks restart, and we know by now that this script counts its steps.
+    if handoff.facts().get("holds_signals"):
         job.hold_signals()
     signals.unblock()
     for warning in warnings:
@@ -114,7 +116,11 @@ def arrive(
     `files` count as code, besides the script and what it imports.
     """
     source = code.take(files) if place.is_rank_0 else None
-    facts = {"the script": Path(sys.argv[0]).name, **versions()}
+    facts = {
+        "the script": Path(sys.argv[0]).name,
+        "the code": os.environ.get(KEPT_CODE, "today's files"),
+        **versions(),
+    }
     facts |= {name: str(value) for name, value in same.items()}
     met = rendezvous.meet(place, {"facts": facts, "agent": handoff.torchrun_agent()}, timeout)
     watchdog = Watchdog(met, timeout, handoff.supervised() and max_restarts > 0, dict(advice))

@@ -15,8 +15,8 @@ STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 received: dict[int, float] = {}  # when each signal first came
 
 
-def install(then: Callable[[int, FrameType | None], None] | None = None) -> None:
-    """`then` is called too, but not in a forked child, which inherits the handler."""
+def install(then: Callable[[int, FrameType | None], None] | None = None) -> object:
+    """Returns the handler. `then` is called too, but not in a forked child, which inherits the handler."""
     owner = os.getpid()
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -27,6 +27,7 @@ def install(then: Callable[[int, FrameType | None], None] | None = None) -> None
     for number in STOPS:
         signal.signal(number, handle)
     unblock()
+    return handle
 
 
 def unblock() -> None:

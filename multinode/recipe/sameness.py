@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from multinode.checkpoint import generators
 from multinode.data import Batches, fingerprint
 from multinode.data.stream import Stream
 from multinode.errors import InputError
@@ -20,10 +21,15 @@ def describe_data(task: Task, train: Batches, val: Batches) -> dict[str, Any]:
     def samples(batches: Batches) -> list[fingerprint.Summary]:
         if isinstance(batches, Stream):
             return fingerprint.of_stream(lambda: batches.peek(workers=1))
-        return fingerprint.of_dataset(batches.dataset)
+        return fingerprint.of_dataset(batches.dataset, in_worker=batches.workers > 0)
 
-    with blame(type(task)):
-        found = {"classes": task.classes(), "files": fingerprint.of_files(task.data_files())}
+    # Reading samples draws random numbers, and only this rank does it.
+    with blame(type(task)), generators.preserved():
+        found = {
+            "ranks": train.job.world_size,
+            "classes": task.classes(),
+            "files": fingerprint.of_files(task.data_files()),
+        }
         return found | {"training": samples(train), "validation": samples(val)}
 
 
@@ -38,7 +44,7 @@ def data_change(plan: Plan, before: dict[str, Any], now: dict[str, Any]) -> str 
     if not before:
         return plan.settings.task.reads_differently(stored)
     for name, size in zip(("training", "validation"), sizes, strict=True):
-        if size is None and stored["layout"]["world_size"] != len(plan.facts.hosts):
+        if size is None and before["ranks"] != now["ranks"]:
             continue  # a stream may begin elsewhere on another number of ranks
         changed, compared = fingerprint.count_changed(before[name], now[name])
         if changed:
@@ -94,7 +100,7 @@ def check_scales(source: Path, net: nn.Module) -> None:
 
 
 def check_base(source: Path, checksum: int) -> None:
-    """The same, once the frozen weights are loaded."""
+    """For a checkpoint that holds only adapters. The checksum is known once the frozen weights are loaded."""
     if (folder := run_of(source)) and folder.read()["run"].get("base", checksum) != checksum:
         raise InputError(
             f"the frozen weights are not those that the adapters of {folder.path} were trained on, and its "

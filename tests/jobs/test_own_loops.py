@@ -206,3 +206,16 @@ def test_an_error_on_the_gpu_is_shown_though_nccl_aborts_the_rank(loop, run, ran
     """
     log = loop(2, code).wait().failed(f"rank {rank} on", "device-side assert", "loop.py:").log
     assert "died without a word" not in log
+
+
+@pytest.mark.quick
+def test_a_handler_that_the_script_sets_later_does_not_replace_ours(loop):
+    code = """
+    list(job.steps(0, 1))
+    signal.signal(signal.SIGUSR1, lambda *_: print("the script's own handler"))
+    for step in job.steps(1, 5):
+        signal.raise_signal(signal.SIGUSR1)
+    job.finish()
+    """
+    log = loop(1, code).wait().ok().log
+    assert "Stopped at step 2" in log and "the script's own handler" in log

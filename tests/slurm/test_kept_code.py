@@ -106,6 +106,9 @@ def test_ordinary_code_is_not_taken_for_a_secret():
         "url = 'postgres://me:pw@host/db'",
     ]
     secrets += ["os.environ['WANDB_API_KEY'] = '" + "1a" * 20 + "'", "api_key: " + "Zz9" * 10]
+    assert not SECRET_TEXT.search(
+        b"key = Qwen2RotaryEmbeddingScaled(x); f(token, Qwen2ForCausalLMConfiguration)"
+    )
     assert all(SECRET_TEXT.search(text.encode()) for text in secrets)
 
 
@@ -139,3 +142,12 @@ def test_a_kill_and_a_requeue_keep_the_curve_while_the_files_change(
     log = job.wait(240).ok().log
     assert log.index("restart 1 of 3") < log.index("Requeued at step") < log.index("Finished at step 20")
     bare.follows(run, tiny)
+
+
+def test_one_job_that_runs_a_command_twice_takes_todays_files_each_time(shell, project, run):
+    env = {"SLURM_JOB_ID": 7, "ENVIRONMENT": "BATCH"}
+    (project / "train.py").write_text(LOOP.replace("devices=2", "devices=1"))
+    shell(sys.executable, project / "train.py", 3, env=env).wait().ok()
+    shutil.rmtree(run / "checkpoints/step_3")
+    (project / "parts/late.py").write_text("AGE = 'new'")
+    assert "ran old old new" in shell(sys.executable, project / "train.py", 3, env=env).wait().ok().log

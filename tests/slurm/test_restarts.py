@@ -61,9 +61,8 @@ def test_a_worker_that_deadlocks_as_it_is_forked_is_named_and_the_job_restarts(
 ):
     job = python(script, flags | {"devices": 2, "workers": 1, "timeout": 6}, env={"FAULT": f"fork:{rank}:0"})
     log = job.wait().ok().log
-    assert re.search(
-        rf"rank {rank} on \S+ forked a process at step 1, loading data.*restart 1 of 3", log, re.S
-    )
+    phase = "step 1, loading data" if rank else "step 0, checking the data"
+    assert re.search(rf"rank {rank} on \S+ forked a process at {phase}.*restart 1 of 3", log, re.S)
     bare.follows(run, tiny)
 
 

@@ -39,11 +39,11 @@ class Clock:
 
     def read(self) -> tuple[bool, bool]:
         """Whether the job must stop after this step, and whether it should save."""
+        if self.interval is None:  # with no checkpoints, a requeue could only start the job from nothing
+            return False, False
         now, save = time.monotonic(), self.timeline.save_seconds
         # This step and the next may both run, and the last save may have to wait for the one before it.
         late = self.end - now < 2 * self.timeline.longest_step + 2 * (save or 0) + MARGIN
-        if self.interval is None:
-            return late, False
         # To know how early it must stop, a job needs to know how long a save takes. If it has not saved by
         # half its time limit, it saves once to find out.
         unmeasured = save is None and now - self.saved > max(60, self.end - now)

@@ -27,8 +27,9 @@ MOST_COPIES = 10  # in a run
 SECRET_NAME = re.compile(r"secrets|credential|password|api_?key", re.IGNORECASE)
 SECRET_TEXT = re.compile(
     rb"BEGIN [A-Z ]*PRIVATE KEY|\b(hf_|ghp_|sk-(\w+-)*|AKIA|wandb_v1_)[A-Za-z0-9]{16}|://\w+:[^\s/@{$]+@"
-    rb"|(?i:key|secret|token)\W{0,4}[=:,]\W{0,3}[\w+/-]*?(?=[A-Za-z]*\d)[A-Za-z0-9]{20}"
-    rb"|(?i:passw(or)?d)\W{0,4}[=:] *[\"'][^\"'\s]"
+    rb"|(?i:key|secret|token)\W{0,4}([=:,] *[\"']|: +(?=\S+\s*$))[\w+/-]*?(?=[A-Za-z]*\d)[A-Za-z0-9]{20}"
+    rb"|(?i:passw(or)?d)\W{0,4}[=:] *[\"'][^\"'\s]",
+    re.MULTILINE,
 )
 
 
@@ -78,7 +79,8 @@ def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
     """Write the copy, unless the run has the same already. Returns what to tell the user."""
     if KEPT_CODE in os.environ:
         return [f"Running the code that this job started with, from {os.environ[KEPT_CODE]}."]
-    later = imports.reachable([], known=source.modules)  # from folders that have joined sys.path since
+    # Folders may have joined sys.path since, and what is really loaded counts for more than a guess.
+    later = imports.reachable([], known=source.modules) | imports.loaded()
     source = Snapshot(
         source.script,
         source.modules | later,
@@ -100,8 +102,14 @@ def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
                 f"The run keeps no copy of {listed(left_out)}, for its size or since it may hold a secret. "
                 "If it changes, this job cannot restart or requeue."
             )
-    for agent in agents:
-        remember(pointer(sys.orig_argv[1:], agent), folder)
+    try:
+        for starter in starters(agents, restarted_only=False):
+            remember(pointer(starter, sys.orig_argv[1:]), folder)
+    except OSError as error:
+        notes.append(
+            f"Warning: a restart or a requeue would run today's files and not the copy, since "
+            f"{error.filename} cannot be written. Set MULTINODE_CACHE to a folder that can."
+        )
     return notes
 
 
@@ -174,39 +182,39 @@ def listed(files: list[str]) -> str:
     return ", ".join(files[:8]) + (f" and {len(files) - 8} more" if len(files) > 8 else "")
 
 
-def pointer(arguments: list[str], agent: str) -> Path | None:
+def pointer(starter: str, arguments: list[str]) -> Path:
     """The file in which a command notes its copy, under the name of what may start that command again."""
-    folder = cache_folder() / "started"
-    if slurm.in_batch_job():
-        starter = f"{os.environ.get('SLURM_CLUSTER_NAME')} {slurm.this_job()}"
-    elif handoff.supervised():
-        starter, folder = "supervisor", Path(os.environ[handoff.FOLDER])
-    elif agent and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-        starter = agent
-    else:
-        return None
+    folder = Path(os.environ[handoff.FOLDER]) if starter == "supervisor" else cache_folder() / "started"
     return folder / f"code_{checksum(repr([starter, os.getcwd(), arguments]).encode())[:32]}"
 
 
-def remember(file: Path | None, copy: Path) -> None:
-    if not file:
-        return
-    with contextlib.suppress(OSError):  # configs/restart.sh has said so if the cache cannot be written
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as partial:
-            partial.write_bytes(os.fsencode(copy.absolute()))
-        for old in file.parent.glob("code_*"):
+def starters(agents: Iterable[str], restarted_only: bool) -> list[str]:
+    """A batch job may run one command twice, so its name counts for the copy only once it has restarted."""
+    names = [agent for agent in agents if agent and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))]
+    if restarted_only and not slurm.restarted() and not handoff.count():
+        return names
+    if slurm.in_batch_job():
+        return [*names, f"{os.environ.get('SLURM_CLUSTER_NAME')} {slurm.this_job()}"]
+    return [*names, "supervisor"] if handoff.supervised() else names
+
+
+def remember(file: Path, copy: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(file) as partial:
+        partial.write_bytes(os.fsencode(copy.absolute()))
+    for old in file.parent.glob("code_*"):
+        with contextlib.suppress(FileNotFoundError):  # another job may be clearing up too
             if time.time() - old.stat().st_mtime > 365 * 86400:
                 old.unlink()
 
 
 def find_copy(arguments: list[str]) -> Path | None:
     """The copy that this same command made, before it was restarted or requeued."""
-    file = pointer(arguments, handoff.torchrun_agent())
-    if not file or not os.path.exists(file):
-        return None
-    copy = Path(os.fsdecode(file.read_bytes()))
-    return copy if read_record(copy).get("script") else None
+    for starter in starters([handoff.torchrun_agent()], restarted_only=True):
+        if os.path.exists(file := pointer(starter, arguments)):
+            copy = Path(os.fsdecode(file.read_bytes()))
+            return copy if read_record(copy).get("script") else None
+    return None
 
 
 def arguments_as_started(arguments: list[str]) -> list[str]:

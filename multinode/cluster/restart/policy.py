@@ -72,7 +72,7 @@ def decide(folder: Path, status: int, by_srun: bool) -> Restart | None:
 def unreported_failure(status: int, job: dict[str, Any], by_srun: bool) -> dict[str, Any]:
     """All ranks were killed at once. Under srun, scancel of a step does that too, which is no failure."""
     number = status - 128
-    if number <= 2 or number in (signal.SIGTERM, signal.SIGUSR1) or not job:
+    if number <= 2 or number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGALRM) or not job:
         return {}
     if by_srun and len(job["nodes"]) > 1:
         return {}

@@ -91,10 +91,19 @@ def saving_alone(statuses: dict[int, Status], finished: set[int]) -> list[int]:
     return []
 
 
-def lone_save(saving: list[int], ranks: Ranks, status: Status) -> Failure:
-    cause = f"only {ranks.name(saving)} called checkpoints.save() at step {status.step}"
-    fix = "Each rank writes a part of a checkpoint, so all must call it. Take it out of `if rank == 0:`."
-    return Failure("final", [], status.step, cause, f"{cause}. {fix}", hung=True)
+def lone_save(saving: list[int], ranks: Ranks, statuses: dict[int, Status], finished: set[int]) -> Failure:
+    step = statuses[saving[0]].step
+    cause = f"only {ranks.name(saving)} called checkpoints.save() at step {step}"
+    fix = "Each rank writes a part of a checkpoint, so all must call it, and not only under `if rank == 0:`."
+    behind = [
+        rank for rank, status in statuses.items() if rank not in [*saving, *finished] and status.step <= step
+    ]
+    if not behind:
+        return Failure("final", [], step, cause, f"{cause}. {fix}", hung=True)
+    # These may be on their way to the save, and hang on a faulty GPU or link, which a restart can cure.
+    cause += f", while {ranks.name(behind)} waited at {statuses[behind[0]]}"
+    message = f"stack of rank {behind[0]}:\n{statuses[behind[0]].stack}\nmultinode: {cause}. {fix}"
+    return Failure("stuck", behind, step, cause, message, hung=True)
 
 
 def branches(status: Status, advice: Advice) -> str:

@@ -1,6 +1,7 @@
 """Once all is saved, a library that hangs as it closes down must not keep the GPUs billed."""
 
 import atexit
+import logging
 import signal
 import threading
 import time
@@ -13,6 +14,11 @@ from multinode.console import say
 PATIENCE = 20  # seconds
 
 
+class AlarmAtExit(logging.Handler):
+    def close(self) -> None:
+        signal.alarm(PATIENCE)
+
+
 def close(work: Callable[[], object], name: str) -> None:
     """Wait for this only so long."""
     thread = threading.Thread(target=work, daemon=True)
@@ -20,7 +26,9 @@ def close(work: Callable[[], object], name: str) -> None:
     thread.join(PATIENCE)
     if thread.is_alive():
         say(f"Warning: {name} has not returned after {PATIENCE} s. All is saved, so we do not wait.")
-        atexit.register(signal.alarm, 3 * PATIENCE)  # in case it also keeps the process from exiting
+        # The same hang may keep the process from exiting. Python flushes its logging after the exit handlers
+        # of the script and of its libraries, so an alarm that is set then cuts none of them short.
+        logging.getLogger(__name__).addHandler(AlarmAtExit())
 
 
 def limit_exit(seconds: float = PATIENCE) -> None:

@@ -203,7 +203,7 @@ class Watchdog:
         if not saving:
             self.last_in_step = self.now
         elif self.now - self.last_in_step > self.timeout - 2 * self.interval:  # before any rank is blamed
-            self.end(diagnosis.lone_save(saving, self.ranks, self.statuses[saving[0]]))
+            self.end(diagnosis.lone_save(saving, self.ranks, self.statuses, self.finished))
         for since, limit in (
             (self.last_excuse, self.timeout),
             (self.last_progress, max(SLOW_WORK, self.timeout)),

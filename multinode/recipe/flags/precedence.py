@@ -225,6 +225,8 @@ def remembered(
     # A run that died before its first checkpoint must not start again from random weights.
     forgotten = {name for name in ONE_LAUNCH if SHADOWED + name not in stored}
     forgotten -= set() if started else {"init_from"}
+    if given.get("new_data") and started:  # the length stays, though an epoch has another size now
+        forgotten |= {"epochs"}
     if given.get("strategy", stored.get("strategy")) != stored.get("strategy"):
         forgotten |= STRATEGY_OPTIONS
     values = {name: value for name, value in stored_values(stored, known).items() if name not in forgotten}
