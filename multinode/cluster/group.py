@@ -35,7 +35,7 @@ class PendingSum(NamedTuple):
         return self.sums.tolist()
 
 
-def export_rendezvous(watchdog: Watchdog) -> dist.TCPStore | None:
+def export_rendezvous(watchdog: Watchdog) -> object:
     """Set the variables that torchrun would, for a store on any free port. Rank 0 must hold on to it."""
     rank, nodes = watchdog.rank, by_node(watchdog.ranks.hosts)
     node, address = next(ranks for ranks in nodes if rank in ranks), os.environ["MASTER_ADDR"]

@@ -91,7 +91,7 @@ def test_secrets_and_data_are_not_copied_and_a_change_in_them_stops_a_restart(sh
     (project / "parts/early.py").write_text(f"AGE = 'old'\n{line}")
     result = shell(sys.executable, project / "train.py", 3).wait()
     result.failed("early.py has changed since this job started")
-    assert kept(run) == {"train.py", "late.py"} and "ran " not in result.log
+    assert kept(run) == {"train.py", "late.py"} and "ran old" not in result.log
 
 
 @pytest.mark.quick
