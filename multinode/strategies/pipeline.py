@@ -7,6 +7,7 @@ at most as many batches as there are stages. It idles for (stages - 1) / (batche
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -99,9 +100,12 @@ class Stage(nn.Module):
         except RuntimeError as error:  # torch wraps the model's error, which would hide its kind and its line
             raise error.__cause__ or error from None
 
+    def __call__(self, x: Any, validate: bool = False) -> Any:
+        return super().__call__(SimpleNamespace(batch=x) if validate else x, validate)  # see TaskModule's
+
     def forward(self, x: Any, validate: bool = False) -> Any:
         if validate:
-            return self.validate(x)
+            return self.validate(x.batch)
         batch = self.batches[self.number]
         output = self.compute(x, batch.data)
         if self.index == self.stages - 1:

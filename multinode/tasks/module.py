@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -70,7 +71,13 @@ class TaskModule(nn.Module):
             torch.autocast(self.device_type or "cpu", self.dtype) if self.dtype else contextlib.nullcontext()
         )
 
-    def forward(self, batch: Any, validate: bool = False) -> Any:
+    def __call__(self, batch: Any, validate: bool = False) -> Any:
+        # FSDP on a GPU, and ZeRO-3, rebuild each dictionary, list and tuple among a module's inputs. A batch
+        # of a user's class would lose its attributes, so it passes their hooks in an object that they skip.
+        return super().__call__(SimpleNamespace(batch=batch), validate)
+
+    def forward(self, inputs: SimpleNamespace, validate: bool) -> Any:
+        batch = inputs.batch
         # Autocast is in here because DeepSpeed switches off one that is outside, and trains in fp32.
         with self.autocast():
             loss = self.checked((self.task.loss if validate else self.training_loss)(self.net, batch))

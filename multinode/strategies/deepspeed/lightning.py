@@ -2,6 +2,7 @@
 
 import json
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import lightning as L
@@ -82,6 +83,10 @@ class Strategy(Portable, DeepSpeedStrategy):
             module.register_forward_hook(lambda *_: stack.close(), always_call=True)
         super().setup(trainer)
         self.engine = self.model
+        # Stage 3's hooks would rebuild each list and tuple in the batch, so it passes them in one object.
+        module = trainer.lightning_module
+        module.register_forward_pre_hook(lambda _, args: SimpleNamespace(args=args), prepend=True)
+        module.register_forward_pre_hook(lambda _, packed: packed[0].args)
 
     def _init_optimizers(self) -> Any:
         optimizer, scheduler = super()._init_optimizers()

@@ -1,11 +1,13 @@
 """FSDP: weights, gradients and optimizer state are all sharded, and a block is gathered while it runs."""
 
+import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.utils._pytree import tree_map_only
 
 from multinode.cluster.job import Job
@@ -49,6 +51,23 @@ def prepare(block: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) ->
             if isinstance(module, nn.modules.batchnorm._NormBase) and not isinstance(module, FSDPModule):
                 fully_shard(module, mesh=mesh)
     block.register_forward_hook(lambda module, inputs, output: tree_map_only(Tensor, no_view, output))
+
+
+def register_step(module: Any, name: str) -> None:
+    """Have FSDP gather the weights for a method such as training_step(), as it does for forward().
+
+    On a GPU, FSDP would rebuild each dictionary, list and tuple among the arguments, and a batch of a user's
+    class would lose its attributes. So FSDP is shown only a call that has its arguments bound already.
+    """
+    method, inner = getattr(module, name), f"sharded_{name}"
+    setattr(module, inner, lambda call: call())
+    register_fsdp_forward_method(module, inner)
+
+    @functools.wraps(method)  # Lightning reads the signature to see which arguments to pass
+    def step(*args: Any, **kwargs: Any) -> Any:
+        return getattr(module, inner)(functools.partial(method, *args, **kwargs))
+
+    setattr(module, name, step)
 
 
 def no_view(output: Tensor) -> Tensor:

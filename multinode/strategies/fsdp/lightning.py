@@ -7,7 +7,7 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule
 
 from multinode.cluster.job import Job
 from multinode.lightning.strategy import Portable
@@ -56,7 +56,7 @@ class Strategy(Portable, ModelParallelStrategy):
             fsdp.shard(self.job, blocks, self.layout, None, self.reduce_dtype, self.keep_whole)
             for step in ("training_step", "validation_step", "test_step", "predict_step"):
                 if getattr(type(module), step) is not getattr(L.LightningModule, step):
-                    register_fsdp_forward_method(module, step)  # these do not go through forward()
+                    fsdp.register_step(module, step)  # these do not go through forward()
             if type(module).configure_model is L.LightningModule.configure_model:
                 module.configure_model = lambda: None  # type: ignore[method-assign]  # Lightning insists on one
         for part in self.sharded():  # an optimizer must be given the shards, also after a validation
