@@ -8,6 +8,7 @@ import itertools
 import random
 import time
 import zlib
+from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -29,6 +30,10 @@ class Batch(NamedTuple):
     # In validation, its tokens, so 0 for padding.
     weight: float
     last: bool = True  # of its step
+
+    def pin_memory(self) -> "Batch":
+        """The DataLoader calls this. Its own way skips dataclasses, and strips a tuple's attributes."""
+        return self._replace(data=pinned(self.data))
 
 
 class StepBatches(list[Batch]):
@@ -228,17 +233,41 @@ class BatchDataset(torch.utils.data.Dataset[Batch | InputError]):
 
 
 def to_device(data: Any, device: torch.device) -> Any:
-    if isinstance(data, torch.Tensor):
-        return data.to(device, non_blocking=True)
-    if hasattr(data, "to"):
-        return data.to(device)
-    if isinstance(data, Mapping):
-        return {key: to_device(value, device) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return getattr(data, "_make", type(data))([to_device(item, device) for item in data])
-    if dataclasses.is_dataclass(data) and not isinstance(data, type):
-        data = copy.copy(data)
-        for name in {field.name for field in dataclasses.fields(data)} | set(getattr(data, "__dict__", ())):
-            if hasattr(data, name):  # the class may be frozen, which the plain setattr() obeys
-                object.__setattr__(data, name, to_device(getattr(data, name), device))
-    return data
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, non_blocking=True)
+        return value.to(device) if hasattr(type(value), "to") else map_members(move, value)
+
+    return move(data)
+
+
+def pinned(data: Any) -> Any:
+    return data.pin_memory() if hasattr(type(data), "pin_memory") else map_members(pinned, data)
+
+
+def map_members(function: Callable[[Any], Any], data: Any) -> Any:
+    """A copy of a container or a dataclass, with the function applied to its items and its attributes.
+
+    It may be of a user's class, whose constructor takes anything, so the copy is made without calling that.
+    """
+    names = set(getattr(data, "__dict__", ()))
+    if isinstance(data, dict | list):
+        made: Any = copy.copy(data)
+        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
+            made[key] = function(item)
+    elif isinstance(data, tuple) and (hasattr(data, "__dict__") or hasattr(data, "_fields")):
+        made = tuple.__new__(type(data), map(function, data))
+    elif isinstance(data, tuple):
+        made = type(data)(map(function, data))
+    elif dataclasses.is_dataclass(data) and not isinstance(data, type):
+        made = copy.copy(data)
+        names |= {field.name for field in dataclasses.fields(data) if hasattr(data, field.name)}
+    elif isinstance(data, Mapping | UserList) and names:  # it keeps its items in an attribute
+        made = copy.copy(data)
+    elif isinstance(data, Mapping):
+        made = {key: function(item) for key, item in data.items()}
+    else:
+        return data
+    for name in names:  # the class may be frozen, which the plain setattr() obeys
+        object.__setattr__(made, name, function(getattr(data, name)))
+    return made
