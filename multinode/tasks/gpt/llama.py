@@ -37,6 +37,10 @@ class Attention(nn.Module):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each is batch, head, position, feature. Several heads of q share one of k and v."""
         q, k, dropout = rotate(q, self.theta), rotate(k, self.theta), self.dropout * self.training
+        # On CUDA, only the flash and cuDNN kernels take shared heads. They run neither in fp32 nor on the
+        # older GPUs that train in fp16, and torch would fall back to keeping the whole matrix of scores.
+        if q.dtype != torch.bfloat16 and (repeats := q.size(1) // k.size(1)) > 1:
+            k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
         return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=True)
 
 
