@@ -3,12 +3,14 @@
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from multinode.checkpoint.state import State
 from multinode.errors import InputError
 from multinode.optim.scaler import Scaler
+from multinode.strategies import elementwise
 
 
 class Engine(Protocol):
@@ -26,12 +28,13 @@ class Engine(Protocol):
 
 
 def need_elementwise(optimizer: Optimizer, strategy: str) -> Optimizer:
-    """For strategies that give the optimizer a slice of each weight."""
-    name = type(optimizer).__name__
-    if name not in ("Adam", "AdamW", "SGD", "RMSprop", "Adamax", "Adadelta", "NAdam", "RAdam", "Lion"):
+    """Refuse an optimizer that needs whole weights, for a strategy that gives it a slice of each."""
+    if type(optimizer) is torch.optim.AdamW:  # the default need not be tried in every job
+        return optimizer
+    if problem := elementwise.problem(optimizer, flat=strategy == "deepspeed"):
         raise InputError(
-            f"--strategy={strategy} shows the optimizer slices of weights, and {name} is not known to give "
-            "the same result on those. Tensor, pipeline and context parallel do that too. Use an optimizer "
-            "such as AdamW or SGD, or train the whole model under ddp, fairscale or horovod."
+            f"Under --strategy={strategy}, as under tensor, pipeline and context parallel, each rank holds "
+            f"only a slice of every weight, and {type(optimizer).__name__} cannot work on slices: {problem}. "
+            "Use an optimizer such as AdamW or SGD, or train the whole model under ddp, fairscale or horovod."
         )
     return optimizer
