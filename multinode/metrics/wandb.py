@@ -1,6 +1,7 @@
 """Weights & Biases, from rank 0. It runs in a thread, so that nothing it does can hold up or end training."""
 
 import contextlib
+import itertools
 import netrc
 import os
 import queue
@@ -10,13 +11,17 @@ import threading
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from multinode.console import say
+from multinode.metrics.history import History
 
 PATIENCE = 30  # seconds, to connect and again to finish
+RESTARTS = 2  # of the client; at the time limit, Slurm may send TERM twice
 
 
 class Wandb:
@@ -26,7 +31,7 @@ class Wandb:
         self, mode: str, folder: Path, last_of_step: Callable[[Mapping[str, Any]], bool], **names: Any
     ) -> None:
         self.mode, self.folder, self.last_of_step, self.names = mode, folder, last_of_step, names
-        self.rows: queue.SimpleQueue[tuple[dict[str, Any], bool] | None] = queue.SimpleQueue()
+        self.rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self.imported, self.online = threading.Event(), False
         self.thread = threading.Thread(target=self.work, name="wandb", daemon=True)
         if mode == "disabled" or (mode == "auto" and os.environ.get("WANDB_MODE") == "disabled"):
@@ -36,7 +41,7 @@ class Wandb:
 
     def write(self, row: Mapping[str, Any]) -> None:
         if self.thread.is_alive():
-            self.rows.put((dict(row), self.last_of_step(row)))
+            self.rows.put(dict(row))
 
     def close(self) -> None:
         self.rows.put(None)
@@ -47,35 +52,68 @@ class Wandb:
 
     def work(self) -> None:
         try:
-            hook = sys.excepthook
-            run = self.start()
-            sys.excepthook = hook  # the client's own prints a traceback for any error, on top of our message
-            # After a crash, some steps are trained twice. W&B has them already.
-            mark = self.folder / "wandb" / "last_step"
-            sent = int(mark.read_text() or 0) if mark.exists() else -1
-            while item := self.rows.get():
-                row, complete = item
-                if row["step"] > sent:
-                    run.log(row, step=row["step"], commit=complete)
-                    mark.write_text(str(row["step"] - (not complete)))
-            run.finish()
+            for _ in range(RESTARTS):
+                try:
+                    return self.send()
+                except Exception:
+                    # The client writes through a process of its own, which dies of the TERM that Slurm sends
+                    # to every process. We are still training or saving then, so we start another.
+                    self.end_client()
+            self.send()
         except Exception as error:
             say(f"Warning: W&B failed ({error!r}). Training goes on, and metrics.jsonl has everything.")
+            self.end_client()
         finally:
             self.imported.set()
 
-    def start(self) -> Any:
+    def send(self) -> None:
+        """Log what W&B lacks of metrics.jsonl, and then each new row, until close() is called."""
         os.environ.setdefault("WANDB_SILENT", "true")
         import wandb
 
-        self.imported.set()
+        from multinode.metrics import wandb_parts
 
+        self.imported.set()
+        sent, hook = wandb_parts.repair(self.folder), sys.excepthook
+        run = self.start(wandb)
+        sys.excepthook = hook  # the client's own prints a traceback for any error, on top of our message
+        if self.online:
+            sent = run.step - 1  # the service knows best what it has
+            wandb_parts.mark_synced(self.folder)  # their steps are about to be sent from metrics.jsonl
+
+        # W&B takes each step once, and renumbers one that comes again, as steps do after a crash. So a step
+        # that still awaits its validation is held back, if need be until the run is resumed.
+        held: dict[str, Any] = {}
+        for row in itertools.chain(History(self.folder).rows(), self.new_rows()):
+            if held and row["step"] > held["step"]:
+                run.log(held, step=held["step"], commit=True)
+                sent, held = held["step"], {}
+            if row["step"] > sent and row["step"] >= held.get("step", 0):
+                held |= row
+                if self.last_of_step(row):
+                    run.log(held, step=held["step"], commit=True)
+                    sent, held = held["step"], {}
+        run.finish()
+
+    def new_rows(self) -> Iterator[dict[str, Any]]:
+        yield from iter(self.rows.get, None)
+        self.rows.put(None)  # should the client die now, the next one must come to the end too
+
+    def end_client(self) -> None:
+        """Left to its exit handler, a client that has lost its process would print a traceback."""
+        with contextlib.suppress(Exception, SystemExit):
+            sys.modules["wandb"].teardown()
+        with contextlib.suppress(psutil.Error):  # the process may still be writing its file
+            cores = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+            psutil.wait_procs(cores, PATIENCE / 6)
+
+    def start(self, wandb: Any) -> Any:
         def init(mode: Any) -> Any:
             # Left alone, the client would take over the output streams.
             settings = wandb.Settings(console="off", init_timeout=PATIENCE / 2, login_timeout=PATIENCE / 2)
             self.online = mode == "online"
-            resume: Any = "allow" if self.online else None
-            return wandb.init(**self.names, dir=self.folder, mode=mode, resume=resume, settings=settings)
+            # Offline, "allow" is stored for `wandb sync`. Without it, each job's part would replace the last.
+            return wandb.init(**self.names, dir=self.folder, mode=mode, resume="allow", settings=settings)
 
         reason = why_offline(self.mode)
         if not reason:
