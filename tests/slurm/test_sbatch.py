@@ -111,11 +111,11 @@ def test_allocated_gpus_that_cannot_be_used_are_an_error(cluster, tiny, run):
 def test_snellius_under_lmod(cluster, tiny, run, tmp_path):
     lmod = Path("/usr/share/lmod/lmod/init/bash")
     need(lmod.exists(), "Debian's lmod")
-    # As there, 2023 makes the other modules visible. This Python has none of our libraries.
-    stand_ins = {"top/2023": f'prepend_path("MODULEPATH", "{tmp_path}/stack")', "stack/foss/2023a": ""}
+    # As there, 2024 makes the other modules visible. This Python has none of our libraries.
+    stand_ins = {"top/2024": f'prepend_path("MODULEPATH", "{tmp_path}/stack")', "stack/foss/2024a": ""}
     stand_ins |= {
-        "stack/Python/3.11.3-GCCcore-12.3.0": 'prepend_path("PATH", "/usr/bin")',
-        "stack/CUDA/12.4.0": "",
+        "stack/Python/3.12.3-GCCcore-13.3.0": 'prepend_path("PATH", "/usr/bin")',
+        "stack/CUDA/12.6.0": "",
     }
     for name, text in stand_ins.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -141,7 +141,7 @@ def test_snellius_under_lmod(cluster, tiny, run, tmp_path):
     (project / ".venv/bin/python").write_text('#!/bin/bash\necho "with $LOADEDMODULES: $*"\n')
     (project / ".venv/bin/python").chmod(0o755)
     made = cluster.ask("bash", "-ec", f"{login}; make -s -C {project} install")
-    assert re.search(r"pip>=24\n.*CUDA/12.4.0: -m pip install --index-url=\S+/cu126 torch==2.13.0", made)
+    assert re.search(r"pip>=24\n.*CUDA/12.6.0: -m pip install --index-url=\S+/cu126 torch==2.13.0", made)
 
     flags = words(tiny | {"run_name": "run", "batch_size": 6, "stop_after": 1})
     lines = f"{login}; " + shlex.join(["sbatch", *TWO.split(), str(SBATCH_FILES["vanilla"]), *flags])
