@@ -1,15 +1,12 @@
 # shellcheck shell=bash
 # What every cluster needs. The other sites source this last.
 
-# The active virtual environment, else .venv or venv beside the scripts. It goes in front of PATH
-# even if it is active, because a Python module that was loaded since has taken that place.
-multinode_root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-for multinode_venv in "${VIRTUAL_ENV:-}" "$multinode_root/.venv" "$multinode_root/venv"; do
-    if [[ $multinode_venv && -x $multinode_venv/bin/python ]]; then
-        export VIRTUAL_ENV=$multinode_venv PATH=$multinode_venv/bin:$PATH
-        break
-    fi
-done
+# The virtual environment goes in front of PATH even if it is active, because a Python module that was loaded
+# since has taken that place.
+source "$(dirname "${BASH_SOURCE[0]}")/../venv.sh"
+if [[ $multinode_venv ]]; then
+    export VIRTUAL_ENV=$multinode_venv PATH=$multinode_venv/bin:$PATH
+fi
 
 # srun does not inherit --cpus-per-task, and would give each rank one core.
 if [[ ${SLURM_CPUS_PER_TASK:-} ]]; then

@@ -2,6 +2,8 @@
 # Leonardo Booster, at CINECA. Written from public sources, and not yet run on the machine itself.
 # Its compute nodes have no internet, so fetch models and data first, with --dry_run on a login node.
 
+# We know of no later Python module here. If `module avail python` shows 3.11.10 or later, load that one and
+# make .venv again, since a loader worker of an earlier Python can deadlock.
 module load python/3.11.7 gcc/12.2.0 cuda/12.6
 
 # For `make`. PyPI's torch is built for CUDA 13, which the site's driver is too old for.

@@ -1,9 +1,18 @@
 # shellcheck shell=bash
 # Snellius, at SURF. Written from public sources, and not yet run on the machine itself.
 
+# A virtual environment needs the modules that it was made with, so one from the 2023 stack still gets those.
 # For the 2025 stack: 2025, then Python/3.13.1-GCCcore-14.2.0 and CUDA/12.8.0. Make .venv again afterwards.
-module load 2023
-module load foss/2023a Python/3.11.3-GCCcore-12.3.0 CUDA/12.4.0
+source "$(dirname "${BASH_SOURCE[0]}")/../venv.sh"
+if [[ $multinode_venv ]] && grep -qsx 'version = 3.11.3' "$multinode_venv/pyvenv.cfg"; then
+    echo "Warning: $multinode_venv was made with Python 3.11.3, whose loader workers can deadlock." \
+        "To move to 3.12, wait until no job uses it, delete it, and run 'make install' in a new shell." >&2
+    module load 2023
+    module load foss/2023a Python/3.11.3-GCCcore-12.3.0 CUDA/12.4.0
+else
+    module load 2024
+    module load foss/2024a Python/3.12.3-GCCcore-13.3.0 CUDA/12.6.0
+fi
 
 # For `make`. PyPI's torch is built for CUDA 13, and DeepSpeed and Horovod need it to match nvcc.
 export TORCH_INDEX=https://download.pytorch.org/whl/cu126
