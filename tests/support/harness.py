@@ -24,6 +24,7 @@ TASKS = SUPPORT / "tasks"
 SCRIPTS = {"vanilla": ROOT / "vanilla.py", "lightning": ROOT / "lightning_train.py"}
 FIVE = ["ddp", "fsdp", "deepspeed", "fairscale", "horovod"]
 PAIRS = [(script, strategy) for strategy in FIVE for script in SCRIPTS]
+BUILT_IN = ["gpt2", "llama", "images", "hf_chats", "hf_text", "lora_chats", "lora_text"]  # see tests/gpu/
 PATIENCE = 120  # seconds before a test gives up on a job
 
 # Importing the libraries takes far longer than a tiny job, so most tests fork their ranks from a
