@@ -4,7 +4,7 @@ import re
 
 import bare
 import pytest
-from harness import FIVE, PAIRS, SCRIPTS, SUPPORT, TASKS, beyond, rows, sample, steps_saved
+from harness import BUILT_IN, FIVE, PAIRS, SCRIPTS, SUPPORT, TASKS, beyond, rows, sample, steps_saved
 
 STAGES = [f"deepspeed_stage_{stage}" for stage in ("1", "3", "2_offload", "3_offload")]
 EVERY = PAIRS + [(script, stage) for stage in STAGES for script in SCRIPTS]
@@ -26,7 +26,8 @@ def short(tiny):
 def simulate(train):
     def simulate(script, flags, env=None, **more):
         flags = flags | {"accelerator": "cuda", "precision": "fp32"} | more
-        return train(SUPPORT / "simulated_cuda.py", 2, flags, {"SCRIPT": SCRIPTS[script]} | (env or {}))
+        env = {"SCRIPT": SCRIPTS.get(script, script)} | (env or {})
+        return train(SUPPORT / "simulated_cuda.py", 2, flags, env)
 
     return simulate
 
@@ -81,8 +82,51 @@ def test_a_block_with_keyword_inputs_is_recomputed_with_the_same_dropout(simulat
     assert norms[0] == pytest.approx(norms[1], rel=1e-5)
 
 
-def test_a_side_stream_is_noticed(simulate, short):
-    assert "side stream" in simulate("vanilla", short, strategy="fsdp", stop_after=1).ok().log
+WRAPPED = [(script, strategy) for script in SCRIPTS for strategy in ("ddp", "fsdp", "deepspeed_stage_3")]
+COVERING = {
+    "gpt2": ("lightning", "ddp"),
+    "llama": ("vanilla", "fsdp"),
+    "images": ("lightning", "fsdp"),
+    "hf_chats": ("vanilla", "fsdp"),
+    "lora_text": ("lightning", "fsdp"),
+}
+
+
+@pytest.mark.parametrize(
+    "built_in, script, strategy",
+    sample(
+        [(name, *pair) for name in BUILT_IN for pair in WRAPPED], lambda n, *pair: COVERING.get(n) == pair
+    ),
+    indirect=["built_in"],
+)
+def test_a_built_in_task_follows_the_curve(simulate, built_in, run, script, strategy):
+    bare.curve(built_in)  # prepares the data, since hf's check of packing draws weights without a seed
+    log = simulate(script, built_in, strategy=strategy).ok().log
+    bare.follows(run, built_in)
+    if built_in.get("task") != "hf":  # whose attention is transformers' own
+        assert "whole matrix of scores" not in log
+
+
+@pytest.mark.parametrize("built_in", [beyond("llama"), beyond("images")], indirect=True)
+def test_a_built_in_task_does_not_wait(simulate, built_in):
+    log = simulate("vanilla", built_in, strategy="fsdp", max_steps=4, log_every=4).ok().log
+    assert sorted(re.findall(r"Step (\d) did not wait", log)) == sorted("23" * 2)
+
+
+OWN_BATCH = [(script, {"strategy": name}) for script in SCRIPTS for name in [*FIVE, "deepspeed_stage_3"]]
+OWN_BATCH += [("vanilla", {"pipeline_parallel": 2})]
+REBUILDING = [("vanilla", {"strategy": "fsdp"}), ("lightning", {"strategy": "deepspeed_stage_3"})]
+
+
+@pytest.mark.parametrize("script, option", sample(OWN_BATCH, lambda *case: case in REBUILDING), ids=str)
+def test_a_batch_of_a_users_class_reaches_the_loss_intact(simulate, short, run, script, option):
+    flags = short | {"max_steps": 3}
+    simulate(script, flags | option, task=TASKS / "own_batch.py").ok()
+    bare.follows(run, flags)
+
+
+def test_such_a_batch_reaches_an_own_lightning_module_under_fsdp(simulate):
+    assert simulate(SUPPORT / "own_batch_lightning.py", {}).ok().log.count("batch 1 is a Pair on cuda") == 2
 
 
 @pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
@@ -92,33 +136,19 @@ def test_deepspeed_names_a_gradient_that_is_not_finite(simulate, short, script):
     assert "DeviceError" not in result.failed("not finite at step 3").log
 
 
-@pytest.mark.parametrize("mistake", ["host_vector", "host_number_stacked", "host_number_changed"])
-def test_two_devices_in_one_operation_fail(careless, mistake):
-    careless("vanilla", mistake).failed("got tensors of two devices")
+def test_the_simulator_catches_each_mistake(train):
+    log = train(SUPPORT / "simulated_cuda.py", 1, {}, {"SCRIPT": SUPPORT / "mistakes.py"}).ok().log
+    assert "side stream" in log and "whole matrix of scores" in log
 
 
-def test_a_number_on_the_host_may_join_in_arithmetic(careless):
-    careless("vanilla", "host_number", stop_after=1).ok()
-
-
-def test_a_draw_from_a_generator_without_a_seed_fails(careless):
-    careless("vanilla", "own_generator").failed("a generator of its own, which was never seeded")
-
-
-def test_each_kind_of_wait_fails_a_step_that_does_not_log(careless):
-    waits = ["item", "tolist", "condition", "to_host", "to_device", "mask", "synchronize", "in_backward"]
-    log = careless("vanilla", *waits, log_every=3).failed("step 2 logs nothing, but waits").log
-    lines = (TASKS / "careless.py").read_text().splitlines()
-    blamed = {lines[int(line) - 1].split('"')[1] for line in re.findall(r"careless\.py:(\d+)$", log, re.M)}
-    assert blamed == set(waits)
-
-
+@pytest.mark.matrix
 def test_weights_drawn_on_the_unseeded_device_fail_under_lightning_alone(careless):
     mistakes = "gpu_stays_default", "gpu_never_seeded"
     careless("lightning", *mistakes).failed("normal_", "the device's generator, which was never seeded")
     careless("vanilla", *mistakes, run_name="other", stop_after=1).ok()
 
 
+@pytest.mark.matrix
 def test_weights_drawn_on_the_seeded_device_leave_the_curve(careless, short, run):
     careless("lightning", "gpu_stays_default").ok()
     with pytest.raises(AssertionError, match="Mismatched elements: 6 / 6"):

@@ -119,6 +119,15 @@ def patch_tensors():
         return {(found[0][0][0].device, dtype): found for (_, dtype), found in real(*args).items()}
 
 
+def patch_attention():
+    @replaces(torch.nn.functional, "scaled_dot_product_attention")
+    def attend(real, query, key, *args, **kwargs):
+        # Of CUDA's fused kernels, only the memory-efficient one runs in fp32, and it takes no shared heads.
+        if query.is_cuda and query.dtype == torch.float32 and query.size(-3) != key.size(-3):
+            print("Attention keeps the whole matrix of scores.\n", end="", flush=True)
+        return real(query, key, *args, **kwargs)
+
+
 def nothing(*args, **kwargs):
     pass
 
@@ -254,6 +263,7 @@ if __name__ == "__main__":
     patch_libraries()
     patch_making()
     patch_tensors()
+    patch_attention()
     patch_cuda()
     patch_groups()
     follow_steps()
