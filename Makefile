@@ -4,7 +4,7 @@ PYTHON ?= python3
 SITE := source configs/site.sh &&
 PYTEST := $(SITE) .venv/bin/python -m pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: demo install horovod horovod-nccl test quick matrix lint docs test-tools
+.PHONY: demo install horovod horovod-nccl test quick matrix gpu gpu-wheels lint docs test-tools
 
 demo: install
 	$(SITE) .venv/bin/python vanilla.py --config=configs/runs/demo.yaml --devices=2 --accelerator=cpu
@@ -34,6 +34,23 @@ quick: install
 
 matrix: test-tools $(if $(shell command -v nvcc),horovod-nccl)
 	$(PYTEST)
+
+# Every GPU test and benchmark, into gpu_report.txt. PART=tests runs one part, and REHEARSE=1 needs no GPU.
+# This one sets up nothing, since the machine may have no network: without a .venv, it takes $(PYTHON).
+gpu:
+	$(SITE) $(PYTHON) -m benchmarks.gpu_report $(PART) $(if $(REHEARSE),--rehearse) $(if $(REPORT),--report="$(REPORT)")
+
+# The small packages that such a machine may lack. The first three are pure Python, and the rest are their needs.
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(SITE) $(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir=.gpu-wheels \
+		$$(grep -oE '(fire|deepspeed|fairscale)[>=]=[0-9.]+' pyproject.toml)
+	$(SITE) $(PYTHON) -m pip download --quiet --dest=.gpu-wheels --only-binary=:all: --python-version=$(GPU_PYTHON) \
+		--platform=manylinux2014_$(GPU_ARCH) --platform=manylinux_2_28_$(GPU_ARCH) \
+		einops hjson msgpack psutil py-cpuinfo pydantic termcolor
+	du -sh .gpu-wheels
 
 # Compile Horovod's NCCL build, which needs nvcc and no GPU, against the newest torch that is allowed.
 horovod-nccl:

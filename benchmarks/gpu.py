@@ -1,15 +1,12 @@
 """MFU of the two large presets on one GPU, in bf16 and compiled: python -m benchmarks.gpu
 
-It also writes gpu_report.txt, with the doctor's output, for you to send us. That holds no secret.
+`make gpu` runs it, and puts its output in the report.
 The 1.3B model needs about 50 GB of GPU memory, and 16 GB of disk under TMPDIR for its checkpoint.
 """
 
 import argparse
-import contextlib
-import io
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -23,16 +20,17 @@ from multinode.tasks.gpt import GPTTask
 # Layers, heads, width and context as in configs/runs/, and a batch that fits 80 GB.
 MODELS = {"124M": (12, 12, 768, 1024, 32), "1.3B": (24, 16, 2048, 2048, 4)}
 VOCABULARY = 50304
+REHEARSED = (2, 2, 16, 8, 1)  # stands in for each of them on the CPU
 
 
-def main(models: list[str], rounds: int, nanogpt: Path | None, folder: Path) -> None:
-    if not torch.cuda.is_available():
+def main(models: list[str], rounds: int, nanogpt: Path | None, rehearse: bool, folder: Path) -> None:
+    if not torch.cuda.is_available() and not rehearse:
         sys.exit("This benchmark needs a GPU.")
-    gpu = torch.cuda.get_device_name()
+    device, gpu = ("cpu", "no GPU") if rehearse else ("cuda", torch.cuda.get_device_name())
     print(f"{gpu}, torch {torch.__version__}")
     for name in models:
-        layers, heads, width, seq_len, batch = MODELS[name]
-        recipe = Recipe(folder, layers, heads, width, seq_len, VOCABULARY, batch, 60, "cuda", 4, compile=True)
+        layers, heads, width, seq_len, batch = REHEARSED if rehearse else MODELS[name]
+        recipe = Recipe(folder, layers, heads, width, seq_len, VOCABULARY, batch, 60, device, 4, compile=True)
         commands = {f"vanilla.py, {name}": recipe.ours("vanilla.py"), "the bare loop": recipe.bare()}
         commands |= {"nanoGPT": recipe.nanogpt(nanogpt)} if nanogpt else {}
         # One after another, since they do not fit the GPU together.
@@ -55,16 +53,6 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--nanogpt", type=Path, help="a checkout of it, to run beside ours")
-    arguments = vars(parser.parse_args())
-    doctor = subprocess.run([sys.executable, "-m", "multinode", "doctor"], capture_output=True, text=True)
-    text = io.StringIO(doctor.stdout + doctor.stderr)
-    text.seek(0, io.SEEK_END)
-    try:
-        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(text):
-            main(**arguments, folder=Path(scratch))
-    except SystemExit as problem:  # a run that has failed is worth a report too
-        text.write(f"{problem}\n")
-        raise
-    finally:
-        Path("gpu_report.txt").write_text(text.getvalue())
-        print(f"{text.getvalue()}This is also in gpu_report.txt.")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with a tiny model")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(**vars(parser.parse_args()), folder=Path(scratch))
