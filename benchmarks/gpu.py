@@ -31,21 +31,21 @@ def main(models: list[str], rounds: int, nanogpt: Path | None, rehearse: bool, f
     for name in models:
         layers, heads, width, seq_len, batch = REHEARSED if rehearse else MODELS[name]
         recipe = Recipe(folder, layers, heads, width, seq_len, VOCABULARY, batch, 60, device, 4, compile=True)
-        commands = {f"vanilla.py, {name}": recipe.ours("vanilla.py"), "the bare loop": recipe.bare()}
-        commands |= {"nanoGPT": recipe.nanogpt(nanogpt)} if nanogpt else {}
-        # One after another, since they do not fit the GPU together.
-        seconds = {key: race({key: command}, rounds)[key] for key, command in commands.items()}
+        ours = f"vanilla.py, {name}"
+        seconds = race({ours: recipe.ours("vanilla.py")}, rounds)
         shutil.rmtree(folder / "runs")
-        ours, *others = seconds
-        for other in others:
-            report(seconds, ours, other)
 
         task = GPTTask(layers=layers, heads=heads, width=width, seq_len=seq_len, vocab_size=VOCABULARY)
         with torch.device("meta"):
             size = sum(weight.numel() for weight in task.build_model().parameters())
         speed = batch * recipe.accumulation * seq_len / statistics.median(seconds[ours])
         mfu = f", MFU {speed * task.flops_per_token(size) / peak:.1%}" if (peak := peak_flops(gpu)) else ""
-        print(f"{ours}: {speed:,.0f} tokens/s{mfu}")
+        print(f"{ours}: {speed:,.0f} tokens/s{mfu}", flush=True)
+
+        others = {"the bare loop": recipe.bare()} | ({"nanoGPT": recipe.nanogpt(nanogpt)} if nanogpt else {})
+        for other, command in others.items():  # one after another, since they do not fit the GPU together
+            seconds |= race({other: command}, rounds)
+            report(seconds, ours, other)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from wandb.proto import wandb_internal_pb2
+from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
 # The format is LevelDB's log: blocks in which each piece of a record has a checksum, a size and a kind.
 FILE_HEADER, BLOCK = 7, 2**15
@@ -30,7 +30,7 @@ def records(file: Path) -> Iterator[tuple[Any, int]]:
                 return
             record += piece
             if kind in (WHOLE, LAST):
-                yield wandb_internal_pb2.Record.FromString(record), stream.tell()
+                yield Record.FromString(record), stream.tell()
                 record = b""
             if (padding := -stream.tell() % BLOCK) < PIECE.size:
                 stream.read(padding)

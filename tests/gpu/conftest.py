@@ -36,7 +36,8 @@ def on_gpus(python, accelerator):
         flags |= {"accelerator": accelerator, "devices": devices, "batch_size": 6}
         if REHEARSAL:
             flags.setdefault("precision", "bf16")  # which is the default on a GPU
-        return python(script, flags, env=env).wait(600).ok()
+        # A job that hangs must leave pytest the time to print its log before `make gpu` ends the part.
+        return python(script, flags, env=env).wait(min(600, DEADLINE + 90 - time.time())).ok()
 
     return on_gpus
 
