@@ -31,7 +31,7 @@ def main(models: list[str], rounds: int, nanogpt: Path | None, rehearse: bool, f
     for name in models:
         layers, heads, width, seq_len, batch = REHEARSED if rehearse else MODELS[name]
         recipe = Recipe(folder, layers, heads, width, seq_len, VOCABULARY, batch, 60, device, 4, compile=True)
-        ours = f"vanilla.py, {name}"
+        ours = f"vanilla.py, {'a stand-in for ' * rehearse}{name}"
         seconds = race({ours: recipe.ours("vanilla.py")}, rounds)
         shutil.rmtree(folder / "runs")
 
