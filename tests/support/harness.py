@@ -30,6 +30,7 @@ EVERY = PAIRS + [(script, stage) for stage in STAGES for script in SCRIPTS]
 HALF = [("vanilla", "ddp"), ("lightning", "fsdp"), ("vanilla", "deepspeed")]
 HALF += [("lightning", "fairscale"), ("vanilla", "horovod")]
 OTHER_HALF = [pair for pair in PAIRS if pair not in HALF]
+BUILT_IN = ["gpt2", "llama", "images", "hf_chats", "hf_text", "lora_chats", "lora_text"]  # see tests/gpu/
 PATIENCE = 120  # seconds before a test gives up on a job
 
 # Importing the libraries takes far longer than a tiny job, so most tests fork their ranks from a
