@@ -66,4 +66,5 @@ lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	$(SITE) .venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/shellcheck .ci/run tests/support/minicluster $$(git ls-files '*.sh')

@@ -81,7 +81,7 @@ def trial(
 
     def draw(real: Tensor) -> Tensor:
         values = torch.randn(shapes[real], generator=generator, device="cpu")
-        return cut(values).contiguous().to(real.device)
+        return cut(values).contiguous().to("cpu" if real.is_meta else real.device)  # a dry run has no weights
 
     weights: dict[Tensor, Tensor] = {real: nn.Parameter(draw(real)) for real in shapes}
     copied = copy_onto(optimizer, weights, keep_state=not flat)

@@ -4,17 +4,25 @@ import re
 
 import bare
 import pytest
-from harness import BUILT_IN, FIVE, PAIRS, SCRIPTS, SUPPORT, TASKS, beyond, rows, sample, steps_saved
+from harness import (
+    BUILT_IN,
+    EVERY,
+    FIVE,
+    HALF,
+    OTHER_HALF,
+    SCRIPTS,
+    SUPPORT,
+    TASKS,
+    beyond,
+    only,
+    rows,
+    sample,
+    steps_saved,
+)
 
-STAGES = [f"deepspeed_stage_{stage}" for stage in ("1", "3", "2_offload", "3_offload")]
-EVERY = PAIRS + [(script, stage) for stage in STAGES for script in SCRIPTS]
 # An optimizer that is offloaded runs on the host, which must wait for the gradients in every step.
 ON_THE_DEVICE = [pair for pair in EVERY if not pair[1].endswith("offload")]
 STAGE_3 = "vanilla", "deepspeed_stage_3"  # which gathers the weights on a side stream
-
-
-def alternating(script, strategy):
-    return strategy in FIVE and (script == "vanilla") == (FIVE.index(strategy) % 2 == 1)
 
 
 @pytest.fixture
@@ -40,7 +48,7 @@ def careless(simulate, short):
     return careless
 
 
-@pytest.mark.parametrize("script, strategy", sample(EVERY, alternating))
+@pytest.mark.parametrize("script, strategy", only(OTHER_HALF))
 def test_a_strategy_validates_saves_and_resumes_on_the_curve(simulate, short, run, script, strategy):
     first = simulate(script, short, strategy=strategy, stop_after=3).ok()
     assert "devices   simulated" in first.log and steps_saved(run) == [3]
@@ -50,7 +58,7 @@ def test_a_strategy_validates_saves_and_resumes_on_the_curve(simulate, short, ru
 
 @pytest.mark.parametrize(
     "script, strategy",
-    sample(ON_THE_DEVICE, lambda *pair: pair in [*PAIRS, STAGE_3] and not alternating(*pair)),
+    only([*HALF, STAGE_3], ON_THE_DEVICE),
 )
 def test_a_step_that_does_not_log_does_not_wait(simulate, short, script, strategy):
     log = simulate(script, short, strategy=strategy, max_steps=7, log_every=4, eval_every=4).ok().log

@@ -65,3 +65,8 @@ def test_loading_pretrained_weights_does_not_bury_the_plan(dry_run):
         "model.load_state_dict({k: torch.ones(v.shape, device='cpu') for k, v in model.state_dict().items()})"
     )
     assert "Warning" not in dry_run({"model": loading}).ok().log
+
+
+@pytest.mark.parametrize("optimizer", ["SGD(groups, momentum=0.9)", "Adagrad(groups)"])
+def test_an_optimizer_that_works_on_slices_is_in_order(dry_run, optimizer):
+    assert "in order" in dry_run({"optimizer": f"torch.optim.{optimizer}"}, strategy="fsdp").ok().log
