@@ -87,15 +87,24 @@ class Strategy(Portable, DeepSpeedStrategy):
         optimizer, scheduler = super()._init_optimizers()
         return need_elementwise(optimizer, "deepspeed"), scheduler
 
+    @property
+    def handles_gradient_accumulation(self) -> bool:
+        return False  # DeepSpeed's own count would run on across epochs, and not step at their last batch
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # the engine knows from the boundary below whether to exchange gradients
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self.lightning_module
+        last = not self.lightning_module.trainer.fit_loop._should_accumulate()
+        self.engine.set_gradient_accumulation_boundary(last)
+
     def clip_gradients(self, max_norm: float) -> None:
-        if self.engine.is_gradient_accumulation_boundary():
-            zero.before_step(self.engine, max_norm, self.scaler)
+        zero.before_step(self.engine, max_norm, self.scaler)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        last = self.engine.is_gradient_accumulation_boundary()  # under DeepSpeed, each batch comes here
         result = super().optimizer_step(*args, **kwargs)
-        if last:
-            self.grad_norm = zero.after_step(self.engine, self.scaler)
+        self.grad_norm = zero.after_step(self.engine, self.scaler)
         return result
 
     def state(self) -> State:
