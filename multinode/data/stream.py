@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader
 
 from multinode.cluster.job import Job, PendingSum
+from multinode.data import stream_libraries
 from multinode.data.batches import Batch, Batches, StepBatches, seed_everything
 from multinode.errors import InputError, need
 
@@ -26,8 +27,8 @@ class Stream(Batches):
     """Each sample is trained on once per epoch. A rank whose share has ended runs padding until all have."""
 
     def __init__(self, job: Job, dataset: Any, **options: Any) -> None:
-        self.loader_class = need("torchdata.stateful_dataloader", "an IterableDataset").StatefulDataLoader
-        vars(torch)["set_vital"] = lambda *_: None  # torchdata 0.11 calls this, which torch has deprecated
+        self.loader_class = stream_libraries.stateful_loader_class()
+        stream_libraries.make_repeatable(dataset)
         self.stream, self.options, self.seed = dataset, options, options["seed"]
         rank, ranks = options.get("share") or (job.rank, job.world_size)
         job.mark("opening the stream", slow=True)
@@ -89,8 +90,27 @@ class Stream(Batches):
             multiprocessing_context="fork",
             pin_memory=self.job.device.type == "cuda",
         )
-        loader.load_state_dict(copy.deepcopy(place["loader"]))
-        return loader, iter(()) if place["ended"] else iter(loader)
+        if place["ended"]:
+            return loader, iter(())
+        saved = place["loader"]
+        if not saved:
+            return loader, iter(loader)
+        if stream_libraries.has_streams_state(saved) and not stream_libraries.shuffle_buffers(self.stream):
+            loader.load_state_dict(copy.deepcopy(saved))
+            return loader, iter(loader)
+        return loader, self.replay(iter(loader), stream_libraries.batches_read(saved))
+
+    def replay(self, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+        """Read the epoch again up to the saved place, which also fills any shuffle buffer as it was."""
+        self.job.say(f"Reading {count:,} batches of the stream again, to find its place.")
+        for number in range(count):
+            self.job.mark("loading data", slow=True)  # progress, so that the watchdog waits for any length
+            if next(batches, None) is None:
+                raise InputError(
+                    f"the stream ends after {number:,} batches, and the checkpoint has read {count:,} of "
+                    "this epoch. Resume with the data that the run was trained on."
+                )
+        return batches
 
     def after(self, done: int, last: int | None = None) -> Iterator[StepBatches]:
         job, sampler = self.job, self.sampler

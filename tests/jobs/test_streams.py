@@ -1,9 +1,17 @@
 """A task may return an IterableDataset."""
 
+import itertools
+import warnings
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
+import torch
 from harness import TASKS, beyond, rows
+
+from multinode.data import seed_everything, stream_libraries
+from multinode.data.stream import Stream
+from multinode.errors import InputError
 
 FLAGS = {"task": TASKS / "streaming.py", "global_batch_size": 12, "max_steps": 20, "lr": 0.03, "log_every": 1}
 FLAGS |= {"accelerator": "cpu"}
@@ -24,25 +32,72 @@ def losses(run):
 
 
 @pytest.mark.parametrize(
-    "script, strategy, kind",
+    "script, strategy, kind, buffer",
     [
-        ("lightning", "fsdp", "unequal"),
-        ("vanilla", "ddp", "datasets"),
-        beyond("vanilla", "deepspeed", "webdataset"),
+        ("lightning", "fsdp", "unequal", 0),
+        ("vanilla", "ddp", "datasets", 16),
+        ("vanilla", "ddp", "webdataset", 16),
+        beyond("vanilla", "ddp", "datasets", 0),
+        beyond("vanilla", "deepspeed", "webdataset", 0),
     ]
-    + [beyond("lightning", name, "datasets") for name in ("deepspeed_stage_3", "fairscale", "horovod")]
-    + [beyond("vanilla", name, "unequal") for name in ("fsdp", "fairscale", "horovod")],
+    + [beyond("lightning", name, "datasets", 16) for name in ("deepspeed_stage_3", "fairscale", "horovod")]
+    + [beyond("vanilla", name, "unequal", 0) for name in ("fsdp", "fairscale", "horovod")],
 )
-def test_a_resume_repeats_and_skips_nothing(train, run, tmp_path, script, strategy, kind):
-    flags = FLAGS | {"strategy": strategy, "kind": kind, "workers": 2}
+def test_a_resume_repeats_and_skips_nothing(train, run, tmp_path, script, strategy, kind, buffer):
+    flags = FLAGS | {"strategy": strategy, "kind": kind, "buffer": buffer, "workers": 2}
     train(script, 2, flags, run_name="whole").ok()
     whole = take_seen(tmp_path)
     train(script, 2, flags, stop_after=3).ok()
-    train(script, 2, flags, resume=True, workers=1).ok()
+    log = train(script, 2, flags, resume=True, workers=1).ok().log
+    assert ("of the stream again" in log) == (kind != "datasets" or buffer > 0)  # only if it must be
     assert take_seen(tmp_path) == whole and losses(run) == pytest.approx(losses(run.with_name("whole")))
     counts = Counter(number for rank in whole for batch in rank for number in batch)
     assert len(counts) == 48 and max(counts.values()) - min(counts.values()) <= 1  # whole epochs
     assert rows(run)[-1]["val_number"] == pytest.approx(23.5)
+
+
+def test_a_webdataset_may_have_fewer_shards_than_there_are_workers(train, tmp_path):
+    train("vanilla", 1, FLAGS, kind="webdataset", shards="0.tar", workers=2, max_steps=3).ok()
+    assert [int(number) for batch in take_seen(tmp_path)[0] for number in batch] == list(range(31))
+
+
+def test_the_watchdog_hears_of_every_batch_that_is_read_again():
+    marks = []
+    stream = SimpleNamespace(job=SimpleNamespace(say=print, mark=lambda *_, slow: marks.append(slow)))
+    assert next(Stream.replay(stream, iter(range(9)), 7)) == 7 and marks == [True] * 7
+    with pytest.raises(InputError, match="ends after 5 batches"):
+        Stream.replay(stream, iter(range(5)), 7)
+
+
+def test_a_shuffle_with_no_seed_is_refused_also_inside_another_stream():
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"number": range(9)}).to_iterable_dataset()
+    stream_libraries.make_repeatable(rows.shuffle(seed=2**40).map(dict))
+    with pytest.raises(InputError, match="has no seed"):
+        stream_libraries.make_repeatable(torch.utils.data.ChainDataset([rows.shuffle().map(dict)]))
+
+
+def test_a_webdataset_that_resamples_its_shards_follows_the_workers_seed():
+    import webdataset as wds
+
+    def first_shards(seed):
+        stream = wds.DataPipeline(wds.ResampledShards("{0..99}.tar"))
+        stream_libraries.make_repeatable(stream)
+        seed_everything(seed)
+        return list(itertools.islice(stream, 8))
+
+    assert first_shards(0) == first_shards(0) != first_shards(1)
+
+
+def test_torchdata_still_needs_set_vital(monkeypatch):
+    """Once this fails, take the patch out of stateful_loader_class()."""
+    loader_class = stream_libraries.stateful_loader_class()
+    with warnings.catch_warnings(action="error"):
+        loader_class(range(2))
+    monkeypatch.delattr(torch, "set_vital")
+    with pytest.warns(UserWarning, match="set_vital"):
+        loader_class(range(2))
 
 
 def test_a_stream_that_does_not_split_itself_keeps_the_curve(train, run):

@@ -28,6 +28,8 @@ class Unequal(IterableDataset):
 
 class Streaming(Task, TensorParallel):
     kind: str = "plain"
+    buffer: int = 0  # samples that are shuffled together
+    shards: str = "{0..2}.tar"
 
     def prepare(self):
         for index, shard in enumerate(SHARDS):
@@ -42,12 +44,13 @@ class Streaming(Task, TensorParallel):
         if self.kind == "webdataset":
             import webdataset as wds
 
-            options = {"shardshuffle": False, "nodesplitter": wds.split_by_node, "empty_check": False}
-            return wds.WebDataset("{0..2}.tar", **options).map(lambda row: int(row["cls"])), Plain()
+            shards = wds.WebDataset(self.shards, shardshuffle=False, nodesplitter=wds.split_by_node)
+            return shards.shuffle(self.buffer).map(lambda row: int(row["cls"])), Plain()
         if self.kind == "datasets":
             import datasets
 
-            return datasets.load_dataset("json", data_files="[0-2].jsonl", streaming=True)["train"], Plain()
+            rows = datasets.load_dataset("json", data_files="[0-2].jsonl", streaming=True)["train"]
+            return rows.shuffle(seed=0, buffer_size=self.buffer) if self.buffer else rows, Plain()
         return (Plain(), Plain()) if self.kind == "plain" else (Unequal(), Unequal())
 
     def collate(self, samples):
