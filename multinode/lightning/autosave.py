@@ -1,33 +1,46 @@
 """The callback that gives a Trainer crash-safe checkpoints, the watchdog and the requeue."""
 
 import contextlib
+import copy
 import functools
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning as L
 from lightning.pytorch.callbacks import WeightAveraging
 
-from multinode.checkpoint import Checkpoints, extras, replicas
+from multinode.checkpoint import Checkpoints, PerRank, extras, replicas
 from multinode.checkpoint.state import sharded_entries, trained_chunks
 from multinode.cluster import signals
 from multinode.errors import InputError
 from multinode.files import replacing, writing
 from multinode.lightning import position, resuming
+from multinode.lightning.model_checkpoints import ModelCheckpoints
 from multinode.lightning.strategy import Portable
 
 STOCK = "lightning.ckpt"  # what a strategy of Lightning's own writes inside step_<n>
 VALIDATED = "validated.pt"
 
 
+class Resume(NamedTuple):
+    """Where a job goes on, once Lightning has loaded the checkpoint."""
+
+    step: int
+    fit_loop: dict[str, Any]
+    rank_state: dict[str, Any]
+    validate: bool  # whether to do what follows the saved step, such as a validation that is due
+
+
 class Autosave(L.Callback):
     """Save every so many steps and at the end. After a signal: save, requeue if it was USR1, and exit.
 
-    A step is saved before it is validated, so that a validation that fails loses no training. What callbacks
-    and schedulers then learn from that validation is added to the checkpoint afterwards, as a small file.
+    A step is saved before it is validated, so that a validation that fails loses no training. A resumed job
+    goes on at exactly that place, with the validation and the epoch's end that were due.
     """
+
+    saves_rank_state = True  # a subclass whose data and generators follow from the step needs none
 
     def __init__(
         self, checkpoints: Checkpoints, every: int = 500, init_from: Path | str | None = None
@@ -37,10 +50,13 @@ class Autosave(L.Callback):
         self.checkpoints, self.job = checkpoints, checkpoints.job
         self.every, self.init_from = every, init_from
         self.done = 0  # steps
-        self.rates: list[list[float]] = []  # of each optimizer's groups, after a resumed step's validation
-        self.between_steps, self.unvalidated, self.validated, self.resumed = True, False, False, False
-        self.in_resumed_epoch = False  # of a checkpoint of ours, which has the monitored values
-        self.epoch_end_first = False  # whether this job begins with the end of the epoch that was saved
+        self.between_steps = True
+        self.loaded: Path | None = None  # the checkpoint of ours that Lightning has loaded
+        self.resume: Resume | None = None
+        self.rank_state: resuming.RankState | None = None
+        self.before_validation: dict[str, Any] | None = None  # the rank's state, while a validation runs
+        self.must_check = False  # whether the rank's state can be saved, which the first step shows
+        self.model_checkpoints = ModelCheckpoints(self.job, checkpoints.folder.run)
         self.monitored: dict[str, float] = {}  # Lightning's callback_metrics at the last save
 
     def latest(self) -> Path | None:
@@ -53,7 +69,9 @@ class Autosave(L.Callback):
         job.mark("setting up", slow=True)
         # As the last callback, this one saves what the others have done in the same hook.
         trainer.callbacks = [*(other for other in trainer.callbacks if other is not self), self]  # type: ignore[attr-defined]
-        position.after_each_batch(trainer, self)
+        if stage == "fit":
+            self.loaded = None
+            self.add_hooks(trainer)
         sampler = getattr(strategy, "distributed_sampler_kwargs", None) or {"num_replicas": 1}
         counted = job.world_size if hasattr(strategy, "device_mesh") else sampler["num_replicas"]
         if (trainer.world_size, counted) != (job.world_size,) * 2:
@@ -69,8 +87,18 @@ class Autosave(L.Callback):
                     f"{self.init_from or latest} needs a strategy from multinode.strategies.for_lightning()"
                 )
 
+    def add_hooks(self, trainer: L.Trainer) -> None:
+        position.add_hook(trainer, self, "after on_train_start", self.after_train_start)
+        position.add_hook(trainer, self, "before an epoch's batches", self.resume_epoch)
+        # on_train_batch_end() would precede the module's, which may update an EMA.
+        position.add_hook(trainer, self, "after a batch", self.after_batch)
+        self.model_checkpoints.watch(trainer)
+        if self.saves_rank_state:
+            self.rank_state = resuming.RankState(self.job, trainer)
+            self.rank_state.watch(self)
+
     def state_dict(self) -> dict[str, Any]:
-        return {"unvalidated": self.unvalidated, "monitored": self.monitored}
+        return {"monitored": self.monitored}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.monitored = state.get("monitored", {})
@@ -81,38 +109,49 @@ class Autosave(L.Callback):
     def on_load_checkpoint(self, trainer: L.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
-        self.resumed, path = True, Path(trainer.ckpt_path or "")
-        folder = path.parent if path.name == STOCK else path
+        path, loop = Path(trainer.ckpt_path or ""), checkpoint["loops"]["fit_loop"]
+        folder, step = path.parent if path.name == STOCK else path, checkpoint["global_step"]
         if not re.fullmatch(r"step_\d+", folder.name):  # it is one of ModelCheckpoint's
+            checkpoint.get("callbacks", {}).pop(self.state_key, None)
+            if position.in_epoch(loop) and not position.at_last_batch(loop):
+                self.plan_resume(step, loop, None, validate=False)
             return
-        if self.job.saved and folder == self.job.saved[1]:
-            self.checkpoints.last_saved = checkpoint["global_step"]
-        self.job.say(f"Resuming from step {checkpoint['global_step']}.")
-        self.job.step = self.job.last = checkpoint["global_step"]  # for a run that has nothing left to train
-        self.in_resumed_epoch = True
-        loop, later = checkpoint["loops"]["fit_loop"], {}
-        if (folder / VALIDATED).exists():
-            later = extras.read(folder / VALIDATED)
-        if position.epoch_end_follows(loop):
-            if later and resuming.is_over(trainer, checkpoint | later):
-                position.complete_epoch(loop)
-            else:  # the epoch's end runs again, since its hooks may change what only a checkpoint holds
-                later, self.epoch_end_first = {}, True
-                position.complete_batch(loop)
-        checkpoint.update(later)
-        self.rates = later.get("rates", [])
-        resuming.keep_best_checkpoints(trainer, checkpoint)
+        if path != self.loaded:  # it may be loaded a second time
+            self.loaded = path
+            if self.job.saved and folder == self.job.saved[1]:
+                self.checkpoints.last_saved = step
+            self.job.say(f"Resuming from step {step}.")
+            self.job.step = self.job.last = step  # for a run that has nothing left to train
+        later = extras.read(folder / VALIDATED) if (folder / VALIDATED).exists() else {}
+        if later and resuming.is_over(trainer, checkpoint | later):
+            checkpoint.update(later)
+            position.complete_epoch(loop)
+        else:
+            own = resuming.read_rank_state(self.job, folder) if self.rank_state else None
+            self.plan_resume(step, loop, own, self.must_validate_first(checkpoint, later))
+            if own and position.in_epoch(loop) and step == trainer.max_steps:
+                position.hold_back_a_step(loop)
+        self.model_checkpoints.resume(trainer, checkpoint)
         if resuming.stopped_early(trainer, checkpoint):
             self.job.say("EarlyStopping has ended this run. To train on, take it out of the callbacks.")
             trainer.should_stop = True
-        elif self.must_validate_first(checkpoint, bool(later)):
-            position.validate_first(loop)
-            self.unvalidated = True
 
-    def must_validate_first(self, checkpoint: dict[str, Any], validated: bool) -> bool:
-        return not validated and checkpoint.get("callbacks", {}).get(self.state_key, {}).get("unvalidated")
+    def must_validate_first(self, checkpoint: dict[str, Any], later: dict[str, Any]) -> bool:
+        """Even if it was done before: it draws random numbers, and its hooks may change the module."""
+        return True
+
+    def plan_resume(
+        self, step: int, loop: dict[str, Any], own: dict[str, Any] | None, validate: bool
+    ) -> None:
+        position.complete_batch(loop)
+        of_rank_0 = loop["state_dict"].pop("combined_loader", [])  # all that Lightning saves of the loaders
+        self.resume = Resume(step, copy.deepcopy(loop), own or {"data": {"states": of_rank_0}}, validate)
+        if self.rank_state:
+            self.rank_state.data.repeat_setup(self.resume.rank_state["data"])
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        if self.loaded and self.loaded != Path(trainer.ckpt_path or ""):  # a finder has loaded its own since
+            position.load_again(trainer, self.loaded, whole=False)
         if isinstance(trainer.strategy, Portable) and not trainer.ckpt_path:  # resuming compares them too
             state = trainer.strategy.state()
             if self.init_from and not self.latest():
@@ -122,11 +161,17 @@ class Autosave(L.Callback):
 
     def on_sanity_check_start(self, *_: Any) -> None:
         signals.install()  # Lightning's handler for TERM runs a collective, which deadlocks inside another
+        if self.rank_state:
+            self.rank_state.attributes.before_sanity_check()
+
+    def on_sanity_check_end(self, *_: Any) -> None:
+        if self.rank_state:
+            self.rank_state.attributes.after_sanity_check()
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         signals.install()
         job = self.job
-        self.done = job.step = trainer.global_step
+        self.done = job.step = self.resume.step if self.resume else trainer.global_step
         self.first, self.between_steps = True, True
         if self.checkpoints.last_saved is None and (self.checkpoints.found or 0) > self.done:
             raise InputError(
@@ -134,31 +179,46 @@ class Autosave(L.Callback):
                 "ckpt_path=autosave.latest() to fit(), or choose another run folder."
             )
         job.last = trainer.max_steps if trainer.max_steps > 0 else float("inf")
-        if self.resumed:
-            self.resume(trainer)
-        elif isinstance(trainer.strategy, Portable):
+        if self.checkpoints.last_saved is None:
+            self.model_checkpoints.start_anew()
+        self.must_check = not self.done
+        if not self.done and isinstance(trainer.strategy, Portable):
             self.checkpoints.reserve(trainer.strategy.state)
         job.mark("loading data", self.done + 1, slow=True)
 
-    def resume(self, trainer: Any) -> None:
-        """Put back what Lightning's own checkpoint leaves out."""
-        position.skip_trained_batches(trainer)
-        position.set_plateau_rates(trainer, self.rates)
-        resuming.set_accumulation(trainer)
-        if self.in_resumed_epoch:
-            position.set_monitored_values(trainer, self.monitored)
-        if self.epoch_end_first:
-            resuming.allow_lost_outputs(trainer, self.job.say)
-            if not self.unvalidated:
-                position.end_epoch_first(trainer)
-        self.resumed = self.epoch_end_first = False  # fit() may be called again
+    def after_train_start(self, trainer: L.Trainer) -> None:
+        if self.rank_state:
+            self.rank_state.attributes.start()
+        if not self.resume:
+            return
+        position.go_to_epoch_start(trainer)
+        if not position.in_epoch(self.resume.fit_loop):  # a callback has ended the run, and it now goes on
+            if self.rank_state and "attributes" in self.resume.rank_state:
+                self.rank_state.restore(self.resume.rank_state, epoch_is_over=True)
+            self.resume = None
+
+    def resume_epoch(self, trainer: L.Trainer) -> None:
+        """Lightning has begun the saved epoch again, with its hooks. Go on from there to the saved step."""
+        if not (resume := self.resume):
+            return
+        if resuming.has_start_hooks(trainer):  # what they did to the weights or the rates must count once
+            position.load_again(trainer, Path(trainer.ckpt_path or ""), whole=True)
+        self.resume = None
+        position.go_to_batch(trainer, resume.fit_loop)
+        position.set_monitored_values(trainer, self.monitored)
+        if self.rank_state:
+            self.rank_state.restore(resume.rank_state, position.at_last_batch(resume.fit_loop))
+        self.finish_step(trainer, resume.validate)
+        self.job.mark("loading data", self.done + 1, slow=True)
+
+    def finish_step(self, trainer: L.Trainer, validate: bool) -> None:
+        position.finish_step(trainer, validate)
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         if self.between_steps:
-            self.note_validation(trainer)
             self.job.begin_step(self.done + 1)
         self.job.mark("forward", slow=self.first)
-        self.between_steps = self.first = self.unvalidated = False
+        self.between_steps = self.first = False
 
     def on_before_backward(self, *_: Any) -> None:
         self.job.mark("backward")
@@ -171,24 +231,22 @@ class Autosave(L.Callback):
             return
         job, before = self.job, self.done
         self.done = job.step = trainer.global_step
-        self.between_steps, self.unvalidated = True, position.validation_follows(trainer)
+        self.between_steps = True
+        if self.rank_state and self.must_check:
+            self.rank_state.check()
+            self.must_check = False
         if trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs:
             job.last = self.done
-        if (
-            job.stopping
-            or self.checkpoints.due
-            or (self.every and self.done // self.every > before // self.every)
-        ):
+        on_interval = self.every and self.done // self.every > before // self.every
+        # A run that has no checkpoint starts anew, and its ModelCheckpoint would then find files in the way.
+        has_files = self.checkpoints.last_saved is None and self.model_checkpoints.records
+        if job.stopping or self.checkpoints.due or on_interval or has_files:
             self.save(trainer)
+        elif self.rank_state and position.validation_follows(trainer):  # a signal may come while it runs
+            self.before_validation = self.rank_state.capture()
         if job.interrupted and job.out_of_time():
             self.leave(trainer)
         job.mark("loading data", slow=trainer.is_last_batch)  # the end of an epoch has hooks of its own
-
-    def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if self.in_resumed_epoch:
-            position.forget_restart(trainer)
-        self.in_resumed_epoch = False
-        self.validated |= trainer.is_last_batch  # callbacks learn from an epoch's end as from a validation
 
     def on_validation_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.job.mark("validating", slow=True)
@@ -207,7 +265,7 @@ class Autosave(L.Callback):
             self.leave(trainer)
 
     def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        self.validated, self.unvalidated = self.unvalidated, False
+        self.before_validation = None
         self.job.watchdog.status.slow = True
 
     def on_test_batch_start(self, *_: Any, **__: Any) -> None:
@@ -229,20 +287,19 @@ class Autosave(L.Callback):
         if self.done in (0, self.checkpoints.last_saved):
             return
         self.monitored = position.monitored_values(trainer)
+        own = {resuming.ENTRY: self.before_validation or self.rank_state.capture()} if self.rank_state else {}
         if isinstance(strategy, Portable):
-            strategy.saving = self.checkpoints, self.done
-            trainer.save_checkpoint(self.checkpoints.folder.at(self.done), weights_only=False)
-            strategy.saving = None
+            strategy.save(self.checkpoints, self.done, {key: PerRank(value) for key, value in own.items()})
         else:
             with self.checkpoints.writing(self.done) as folder:
                 trainer.save_checkpoint(folder / STOCK, weights_only=False)
+                if own:
+                    (folder / f"rank_{self.job.rank}.pt").write_bytes(extras.serialize(own))
 
     def note_validation(self, trainer: L.Trainer) -> None:
-        """Add to this step's checkpoint what its validation has changed, such as EarlyStopping's patience."""
-        validated, self.validated = self.validated, False
-        if not validated or self.checkpoints.last_saved != self.done:
+        """Add to this step's checkpoint what its validation has changed, such as EarlyStopping's verdict."""
+        if self.checkpoints.last_saved != self.done:
             return
-        self.monitored = position.numbers_among(trainer.callback_metrics)
         callbacks = {other.state_key: other.state_dict() for other in trainer.callbacks}  # type: ignore[attr-defined]
         changed = {
             "callbacks": {key: state for key, state in callbacks.items() if state},

@@ -1,15 +1,28 @@
-"""Where a Trainer stands in its loops and in its data. This file knows the private layout of that state."""
+"""Where a Trainer stands in its loops. This file uses Lightning's private names for them.
 
-import itertools
-from collections.abc import Iterable, Iterator
+Lightning's own way to resume inside an epoch leaves out hooks, batches and validations. So we have it begin
+the saved epoch as it would any other, and then move its counters on to the saved batch.
+"""
+
+import builtins
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader, IterableDataset
+from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 
 STAGES = ("ready", "started", "processed", "completed")
+PLACES = {  # whether it is the epoch loop's method, its name, and whether our hook comes before it
+    "before the data is set up": (False, "setup_data", True),
+    "before the first iterator": (False, "_load_combined_loader_states", True),
+    "after on_train_start": (False, "on_run_start", False),
+    "after on_train_epoch_start": (False, "advance", True),
+    "before an epoch's batches": (True, "on_run_start", False),
+    "before a batch": (True, "advance", True),
+    "after a batch": (True, "on_advance_end", True),
+}
 
 
 def counters(*values: int, stages: Iterable[str] = STAGES) -> dict[str, Any]:
@@ -47,8 +60,35 @@ def plain_checkpoint(step: int, schedulers: int) -> dict[str, Any]:
     }
 
 
+def add_hook(trainer: Any, callback: L.Callback, place: str, hook: Callable[[Any], None]) -> None:
+    """Have Lightning's loops call hook(trainer) at one of the PLACES, where callbacks have no hook."""
+    in_epoch_loop, method, comes_first = PLACES[place]
+    loop = trainer.fit_loop.epoch_loop if in_epoch_loop else trainer.fit_loop
+    original = getattr(type(loop), method)  # of the class, so that a second fit() does not hook it twice
+
+    def hooked(*arguments: Any) -> None:
+        active = callback in trainer.callbacks  # the learning rate finder takes callbacks out
+        if active and comes_first:
+            hook(trainer)
+        original(loop, *arguments)
+        if active and not comes_first:
+            hook(trainer)
+
+    setattr(loop, method, hooked)
+
+
 def validation_follows(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
+
+
+def in_epoch(fit_loop: dict[str, Any]) -> bool:
+    """Whether this state was saved after an epoch's start, and before the hooks of its end."""
+    epochs = fit_loop["epoch_progress"]["total"]
+    return bool(epochs["processed"] < epochs["started"])
+
+
+def at_last_batch(fit_loop: dict[str, Any]) -> bool:
+    return bool(fit_loop["epoch_loop.batch_progress"]["is_last_batch"])
 
 
 def complete_batch(fit_loop: dict[str, Any]) -> None:
@@ -61,106 +101,93 @@ def complete_epoch(fit_loop: dict[str, Any]) -> None:
         counts["completed"] = counts["processed"] = counts["started"]
 
 
-def validate_first(fit_loop: dict[str, Any]) -> None:
-    """Describe the state as that of a validation which was cut short, which Lightning then runs again."""
-    complete_batch(fit_loop)
-    progress = counters(1, 1, 0, 0) | {"is_last_batch": False}
-    fit_loop["epoch_loop.val_loop.batch_progress"] = progress
-
-
-def epoch_end_follows(fit_loop: dict[str, Any]) -> bool:
-    """Whether this state was saved after an epoch's last batch, and before the hooks of that epoch's end."""
-    epochs = fit_loop["epoch_progress"]["total"]
-    return fit_loop["epoch_loop.batch_progress"]["is_last_batch"] and epochs["processed"] < epochs["started"]
-
-
-def end_epoch_first(trainer: Any) -> None:
-    """Go on at the end of the last batch. Lightning would skip that epoch's end, and miscount the epochs."""
-    loop = trainer.fit_loop.epoch_loop
-    loop.val_loop.restarting = False
-    loop.advance = lambda fetcher: vars(loop).pop("advance")  # once, it trains on nothing
+def hold_back_a_step(fit_loop: dict[str, Any]) -> None:
+    """At max_steps Lightning would not start at all, though the last validation may still be due."""
+    fit_loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"][
+        "completed"
+    ] -= 1
+    fit_loop["epoch_loop.manual_optimization.optim_step_progress"]["total"]["completed"] -= 1
 
 
 def forget_restart(trainer: Any) -> None:
-    """At the end of an epoch that it has resumed, Lightning would not step ReduceLROnPlateau."""
-    trainer.fit_loop._restarting = False
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
+        loop.on_iteration_done()
 
 
-def monitored_values(trainer: Any) -> dict[str, float]:
+def go_to_epoch_start(trainer: Any) -> None:
+    epochs = trainer.fit_loop.epoch_progress
+    epochs.load_state_dict(counters(*[epochs.total.processed] * len(STAGES)))
+    forget_restart(trainer)
+
+
+def go_to_batch(trainer: Any, fit_loop: dict[str, Any]) -> None:
+    trainer.fit_loop.load_state_dict(fit_loop)
+    forget_restart(trainer)
+    trainer.fit_loop._data_fetcher.fetched = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    trainer._logger_connector._first_loop_iter = False  # in a first batch, self.log() starts its sums anew
+
+
+def trained_batches(trainer: Any) -> int:
+    """On more ranks an epoch may have fewer batches than are trained. Then its last one is trained next."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    if progress.ready >= trainer.num_training_batches:
+        progress.increment_by(trainer.num_training_batches - 1 - progress.ready)
+    return int(progress.ready)
+
+
+def finish_step(trainer: Any, validate: bool) -> None:
+    """Do what Lightning does after a step: validate if that is due, and step ReduceLROnPlateau."""
+    loop = trainer.fit_loop.epoch_loop
+    if validate:
+        type(loop).on_advance_end(loop, trainer.fit_loop._data_fetcher)
+    else:
+        loop._batches_that_stepped += 1
+
+
+def load_again(trainer: Any, path: Path, whole: bool) -> None:
+    """Unless it is loaded whole, Lightning's start-up goes on to restore the loops and the optimizers."""
+    connector = trainer._checkpoint_connector
+    load = connector.restore if whole else connector._restore_modules_and_callbacks
+    load(path, weights_only=False)  # the first load has applied the user's weights_only to this file
+
+
+def monitored_values(trainer: L.Trainer) -> dict[str, float]:
     """What callbacks can monitor. Lightning saves none of it, so EarlyStopping would miss it on resuming."""
-    values = dict(trainer._logger_connector._callback_metrics)
-    if trainer.is_last_batch:  # the epoch's means are complete, but Lightning has not computed them yet
-        values |= trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"]
-    return numbers_among(values)
-
-
-def numbers_among(values: dict[str, Any]) -> dict[str, float]:
     return {
         name: float(value)
-        for name, value in values.items()
+        for name, value in trainer.callback_metrics.items()
         if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
     }
 
 
-def set_monitored_values(trainer: Any, values: dict[str, float]) -> None:
+def set_monitored_values(trainer: L.Trainer, values: dict[str, float]) -> None:
     device = trainer.strategy.root_device
     trainer.callback_metrics.update({name: torch.tensor(v, device=device) for name, v in values.items()})
 
 
-def after_each_batch(trainer: Any, callback: Any) -> None:
-    """Call its after_batch(). on_train_batch_end() would precede the module's, which may update an EMA."""
-    connector = trainer._logger_connector
-
-    def end_batch() -> None:
-        type(connector).on_batch_end(connector)
-        if trainer.training and callback in trainer.callbacks:  # the learning rate finder takes callbacks out
-            callback.after_batch(trainer)
-
-    connector.on_batch_end = end_batch
-
-
-def set_plateau_rates(trainer: L.Trainer, rates: list[list[float]]) -> None:
-    """ReduceLROnPlateau changes the rates after a validation, and so after that step was saved."""
-    if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs):
-        for optimizer, own in zip(trainer.optimizers, rates, strict=False):
-            for group, rate in zip(optimizer.param_groups, own, strict=False):
-                group["lr"] = rate
+def logged_sums(trainer: Any) -> dict[str, Any]:
+    """What self.log(on_epoch=True) has added up in this epoch so far, and the options of each such call."""
+    found = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        if result.meta.on_epoch and not result.has_reset:
+            options = dict(vars(result.meta))
+            sync, reduce = options.pop("_sync"), options.pop("reduce_fx")
+            found[key] = {
+                "options": options,
+                "reduce": (reduce.__name__, reduce in (sum, min, max)),
+                "sync": {"_should": sync.should, "rank_zero_only": sync.rank_zero_only, "_group": sync.group},
+                "sums": {name: getattr(result, name).detach().clone() for name in result.metric_state},
+            }
+    return found
 
 
-class Skipping:
-    """A batch sampler that leaves out its first batches."""
-
-    def __init__(self, batches: Any, skip: int) -> None:
-        self.batches, self.skip = batches, skip
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self.batches, self.skip, None)
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("batches"), name)
-
-
-def skip_trained_batches(trainer: Any) -> None:
-    """On resuming, Lightning would give a plain DataLoader's first batches again, and never its last."""
-    progress, loop = trainer.fit_loop.epoch_loop.batch_progress, trainer.fit_loop
-    over = progress.is_last_batch or progress.current.processed >= trainer.num_training_batches
-    plain = [
-        loader
-        for loader in loop._combined_loader.flattened
-        if isinstance(loader, DataLoader) and loader.batch_sampler is not None
-        if not hasattr(loader, "state_dict") and not isinstance(loader.dataset, IterableDataset)
-    ]
-    for loader in plain:
-        sampler: Any
-        for sampler in (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
-            if hasattr(sampler, "set_epoch"):  # Lightning does this only after the workers have read ahead
-                sampler.set_epoch(trainer.current_epoch)
-        skip = 0 if over else progress.current.processed % len(loader)
-        vars(loader).update(batch_sampler=Skipping(loader.batch_sampler, skip), _iterator=None)
-    if plain:
-        iter(loop._data_fetcher)
-    for loader in plain:  # later epochs, and a validation on the same loader, get all batches
-        vars(loader)["batch_sampler"].skip = 0
+def set_logged_sums(trainer: Any, saved: dict[str, Any]) -> None:
+    for key, entry in saved.items():
+        name, is_builtin = entry["reduce"]
+        meta = _Metadata(**entry["options"], reduce_fx=getattr(builtins if is_builtin else torch, name))
+        meta.sync = _Sync(fn=trainer.strategy.reduce, **entry["sync"])
+        result: Any = _ResultMetric(meta, is_tensor=bool(entry["sums"]))
+        vars(result).update(entry["sums"], _update_count=1)
+        if not entry["sums"]:  # a metric of torchmetrics, whose own sums are among the module's attributes
+            result.value = trainer.lightning_module.get_submodule(meta.metric_attribute)
+        trainer.fit_loop.epoch_loop._results[key] = result.to(trainer.strategy.root_device)

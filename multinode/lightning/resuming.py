@@ -1,9 +1,98 @@
-"""What Lightning's own callbacks need from a checkpoint when every start of a script resumes."""
+"""What is left to do for a Trainer that resumes, and what each rank needs beyond Lightning's checkpoint."""
 
-from collections.abc import Callable
+import functools
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+import lightning as L
+from lightning.pytorch.callbacks import LearningRateMonitor, ProgressBar
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from multinode.checkpoint import extras
+from multinode.cluster.job import Job
+from multinode.errors import InputError
+from multinode.lightning import attributes, position
+from multinode.lightning.loaders import DataPosition
+
+ENTRY = "lightning"  # in each rank's file of a checkpoint
+
+
+class RankState:
+    """This rank's generators, its place in the data, and what the epoch has collected so far."""
+
+    def __init__(self, job: Job, trainer: L.Trainer) -> None:
+        self.job, self.trainer = job, trainer
+        self.data = DataPosition(job, trainer)
+        self.attributes = attributes.Attributes(trainer)
+
+    def watch(self, callback: L.Callback) -> None:
+        add_hook = functools.partial(position.add_hook, self.trainer, callback)
+        add_hook("before the data is set up", lambda _: self.data.note_setup())
+        add_hook("before the first iterator", lambda _: self.data.note_iterator())
+        add_hook("after on_train_epoch_start", lambda _: self.data.note_epoch())
+        add_hook("before a batch", lambda _: self.data.note_batch())
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            "ranks": self.job.world_size,
+            "data": self.data.state_dict(),
+            "attributes": self.attributes.state_dict(),
+            "logged": position.logged_sums(self.trainer),
+        }
+
+    def check(self) -> None:
+        """After the first step, refuse what a resume would get wrong."""
+        state, module = self.capture(), self.trainer.lightning_module
+        extras.serialize({"the loader's state": state["data"], "what self.log() was given": state["logged"]})
+        if (needed := state["attributes"]["needed"]) and not is_overridden("on_save_checkpoint", module):
+            raise InputError(
+                f"{needed[0]}, which a checkpoint cannot hold, and on_train_epoch_end() would miss it after "
+                "a resume. Collect tensors, arrays, numbers, or lists and dictionaries of those. Or save it "
+                "yourself, in the module's on_save_checkpoint()."
+            )
+
+    def restore(self, saved: dict[str, Any], epoch_is_over: bool) -> None:
+        if "attributes" in saved:
+            self.attributes.load_state_dict(saved["attributes"])
+            position.set_logged_sums(self.trainer, saved["logged"])
+            for problem in saved["attributes"]["lost"]:
+                self.job.say(f"Warning: {problem}, so it is restored only if a hook of yours does that.")
+        elif epoch_is_over:
+            self.leave_out_epoch_end()
+        self.data.resume(saved["data"], epoch_is_over)
+
+    def leave_out_epoch_end(self) -> None:
+        """For a checkpoint without the ranks' files. Stacking an empty list would fail in every job."""
+        for owner in filter(attributes.is_users, attributes.owners(self.trainer).values()):
+            values = {name: vars(owner).get(name) for name in attributes.read_at_epoch_end(owner)}
+            if empty := [name for name, v in values.items() if isinstance(v, list | dict) and not v]:
+                self.job.say(
+                    f"Warning: {type(owner).__name__}.on_train_epoch_end() is left out for this epoch, since "
+                    f"the checkpoint does not have what was collected in self.{empty[0]}."
+                )
+                owner.on_train_epoch_end = lambda *_, owner=owner: delattr(owner, "on_train_epoch_end")
+
+
+def read_rank_state(job: Job, folder: Path) -> dict[str, Any] | None:
+    """On more ranks than saved it, the further ones get copies."""
+    file = folder / "rank_0.pt"
+    if not file.exists() or not (first := extras.read(file).get(ENTRY)):
+        return None
+    if first["ranks"] != job.world_size and first["data"]["states"]:
+        raise InputError(
+            f"{folder} has the state of each rank's loader for {first['ranks']} ranks, and this job has "
+            f"{job.world_size}. A loader with state_dict() resumes only on as many ranks as saved it."
+        )
+    own: dict[str, Any] = extras.read(folder / f"rank_{job.rank % first['ranks']}.pt")[ENTRY]
+    return own
+
+
+def has_start_hooks(trainer: Any) -> bool:
+    """Whether a hook that runs again in a resumed job could change what its checkpoint holds."""
+    module = trainer.lightning_module
+    callbacks = [one for one in trainer.callbacks if not isinstance(one, ProgressBar | LearningRateMonitor)]
+    in_module = is_overridden("on_train_start", module) or is_overridden("on_train_epoch_start", module)
+    return in_module or any(is_overridden("on_train_epoch_start", one, L.Callback) for one in callbacks)
 
 
 def stopped_early(trainer: Any, checkpoint: dict[str, Any]) -> bool:
@@ -14,46 +103,9 @@ def stopped_early(trainer: Any, checkpoint: dict[str, Any]) -> bool:
 
 
 def is_over(trainer: Any, checkpoint: dict[str, Any]) -> bool:
-    """Whether nothing is left to train once the checkpoint's epoch has ended."""
-    epochs, steps = checkpoint["epoch"] + 1, checkpoint["global_step"]
+    """Whether nothing is left to train after the checkpoint's step."""
+    epochs = checkpoint["epoch"] + position.at_last_batch(checkpoint["loops"]["fit_loop"])
+    steps = checkpoint["global_step"]
     enough = epochs >= (trainer.min_epochs or 0) and steps >= (trainer.min_steps or 0)
     limit = 0 <= trainer.max_epochs <= epochs or 0 <= trainer.max_steps <= steps
     return limit or (enough and stopped_early(trainer, checkpoint))
-
-
-def keep_best_checkpoints(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """ModelCheckpoint forgets its best score if its folder changes, as a logger's version_<n> does."""
-    for callback in trainer.checkpoint_callbacks:
-        if "dirpath" in (state := checkpoint.get("callbacks", {}).get(callback.state_key, {})):
-            state["dirpath"] = callback.dirpath
-
-
-def set_accumulation(trainer: Any) -> None:
-    """The scheduler does that at an epoch's start, which Lightning skips in the epoch that it resumes."""
-    for callback in trainer.callbacks:
-        if isinstance(callback, GradientAccumulationScheduler):
-            callback.on_train_epoch_start(trainer)
-
-
-def allow_lost_outputs(trainer: Any, say: Callable[[str], None]) -> None:
-    """Hooks often stack outputs that they have collected in the epoch, and no checkpoint has those.
-
-    If the job begins with that epoch's end, such a hook would fail at every start.
-    """
-
-    def allow_once(owner: Any) -> None:
-        def hook(*arguments: Any) -> None:
-            del owner.on_train_epoch_end
-            try:
-                owner.on_train_epoch_end(*arguments)
-            except (RuntimeError, ValueError, IndexError, ZeroDivisionError) as error:
-                say(
-                    f"Warning: {type(owner).__name__}.on_train_epoch_end() is left out for this epoch, whose "
-                    f"batches an earlier job has trained. It raised {type(error).__name__}: {error}"
-                )
-
-        owner.on_train_epoch_end = hook
-
-    for owner in [trainer.lightning_module, *trainer.callbacks]:
-        if not type(owner).__module__.startswith(("lightning.", "multinode.")):
-            allow_once(owner)

@@ -1,4 +1,8 @@
-"""What our strategies add to Lightning's own: any layout of ranks, and checkpoints in our format."""
+"""What our strategies add to Lightning's own: any layout of ranks, and checkpoints in our format.
+
+Here and in each strategy, a method whose name begins with an underscore replaces a private one of Lightning.
+test_lightning_names.py fails if Lightning no longer has it.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -32,7 +36,7 @@ class Portable(ParallelStrategy):
     def __init__(self, job: Job, **options: Any) -> None:
         super().__init__(**options)
         self.job = job
-        self.saving: tuple[Checkpoints, int] | None = None  # set while Autosave saves
+        self.saving: Callable[[State], None] | None = None  # set while save() runs
         self.loaded_ours = self.materialized = False
         self.complete_state: Callable[[State], State] = dict  # may add to the module and its optimizers
         self.scaler = Scaler(job)
@@ -113,7 +117,7 @@ class Portable(ParallelStrategy):
         """Every rank is running already."""
 
     def on_train_start(self) -> None:
-        # To spread TERM, Lightning would broadcast and wait for the GPU before every batch.
+        # To spread TERM, this private method would broadcast and wait for the GPU before every batch.
         assert self.lightning_module
         self.lightning_module.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
@@ -128,6 +132,15 @@ class Portable(ParallelStrategy):
         names = ["optimizer", *(f"optimizer_{number}" for number in range(1, len(self.optimizers)))]
         optimizers = dict(zip(names, self.optimizers, strict=False))
         return self.complete_state({"model": self.lightning_module, **optimizers})
+
+    def save(self, checkpoints: Checkpoints, step: int, more: State) -> None:
+        """Save in our format. The Trainer collects its own state, and hands it to save_checkpoint()."""
+        assert self.lightning_module
+        self.saving = lambda state: checkpoints.save(step, state | more)
+        try:
+            self.lightning_module.trainer.save_checkpoint(checkpoints.folder.at(step), weights_only=False)
+        finally:
+            self.saving = None
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module
@@ -155,8 +168,7 @@ class Portable(ParallelStrategy):
             for key, value in checkpoint.items()
             if "hparams" not in key and "hyper_parameters" not in key  # resuming does not read those
         }
-        checkpoints, step = self.saving
-        checkpoints.save(step, self.state() | {"trainer": rest})
+        self.saving(self.state() | {"trainer": rest})
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         assert self.lightning_module

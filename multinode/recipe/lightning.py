@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import Checkpoint
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from multinode.data.batches import Batch, Sized
 from multinode.lightning import Autosave, position
@@ -93,9 +94,13 @@ class LogMetrics(L.Callback):
 class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from adding a ModelCheckpoint
     """Autosave for a run that vanilla.py, or a job with another accumulation, may have saved."""
 
+    saves_rank_state = False  # the samples and the generators of a step follow from its number
+
     def __init__(self, run: Run) -> None:
         super().__init__(run.checkpoints, run.flags.checkpoint_every, run.init_from)
         self.run = run
+        self.unvalidated = self.validated = False  # whether the last step's validation is due, or just done
+        self.rates: list[list[float]] = []  # of each optimizer's groups, after a resumed step's validation
 
     def latest(self) -> Any:
         return super().latest() if self.run.done else None  # a new run's folder is not made before it is used
@@ -106,29 +111,50 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
             checkpoint["loops"]["fit_loop"] = position.fit_loop_after(step, self.run.accumulation)
         super().on_load_checkpoint(trainer, module, checkpoint)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"unvalidated": self.unvalidated}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restored, the last job's logged values would be written to metrics.jsonl again."""
 
-    def must_validate_first(self, checkpoint: dict[str, Any], validated: bool) -> bool:
-        return self.run.validate_first or super().must_validate_first(checkpoint, validated)
+    def must_validate_first(self, checkpoint: dict[str, Any], later: dict[str, Any]) -> bool:
+        """As in vanilla.py, a validation is not repeated. What it has changed is in `later`."""
+        checkpoint.update(later)
+        self.rates = later.get("rates", [])
+        was_due = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("unvalidated")
+        return self.run.validate_first or bool(was_due and not later)
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         super().on_train_start(trainer, module)
-        self.job.last, self.interval = self.run.last_step, trainer.val_check_batch
-        if self.unvalidated:  # Lightning repeats only a validation that lies on its interval
-            trainer.val_check_batch = 1
+        self.job.last = self.run.last_step
+
+    def finish_step(self, trainer: L.Trainer, validate: bool) -> None:
+        # ReduceLROnPlateau changes the rates after a validation, and so after that step was saved.
+        if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs):
+            for optimizer, rates in zip(trainer.optimizers, self.rates, strict=False):
+                for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                    group["lr"] = rate
+        self.unvalidated, interval = validate, trainer.val_check_batch
+        trainer.val_check_batch = 1  # Lightning validates only at a step that lies on its interval
+        super().finish_step(trainer, validate)
+        trainer.val_check_batch = interval
 
     def on_train_batch_start(self, trainer: L.Trainer, *arguments: Any) -> None:
-        trainer.val_check_batch = self.interval
+        if self.validated:
+            self.note_validation(trainer)
+        self.validated = self.unvalidated = False
         super().on_train_batch_start(trainer, *arguments)
 
     def after_batch(self, trainer: L.Trainer) -> None:
-        if self.run.ema and trainer.global_step > self.done:
-            self.run.ema.update()
+        if trainer.global_step > self.done:
+            self.unvalidated = position.validation_follows(trainer)
+            if self.run.ema:
+                self.run.ema.update()
         super().after_batch(trainer)
 
     def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         super().on_validation_end(trainer, module)
+        self.validated, self.unvalidated = self.unvalidated, False
         if trainer.state.fn == "fit" and self.run.validation.is_best:
             self.save(trainer)
 

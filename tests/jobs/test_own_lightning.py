@@ -5,7 +5,7 @@ import re
 import pytest
 from harness import SUPPORT, Forked, beyond, need_strategy, steps_saved
 
-CASES = ["validation", "no validation", "frequent validation", "early stop", "accumulation"]
+from multinode.checkpoint import manifest
 
 
 @pytest.fixture
@@ -13,46 +13,169 @@ def project(tmp_path):
     return lambda ranks=1, **flags: Forked(tmp_path, SUPPORT / "project.py", ranks, flags).wait()
 
 
-def assert_same(log, unbroken):
-    """What was done again after a crash must be the same as the first time, too."""
-    ours, theirs = (re.findall(r"^note (\w+) (.*)", text, re.MULTILINE) for text in (log, unbroken))
-    ours = list(dict.fromkeys(ours))
-    assert [kind for kind, _ in ours] == [kind for kind, _ in theirs], log
-    for (_, found), (_, expected) in zip(ours, theirs, strict=True):
-        assert list(map(float, found.split())) == pytest.approx(list(map(float, expected.split()))), log
-    assert set(re.findall(r"^best .*", log, re.MULTILINE)) == {re.search(r"^best .*", unbroken, re.M)[0]}, log
+def notes(log, rank):
+    found = re.findall(rf"note {rank} (\w+) (.*)", log)
+    return [(kind, [float(word) for word in words.split()]) for kind, words in found]
 
 
-SAMPLE = [("no validation", "TERM", None), ("early stop", "error", "ddp"), ("validation", "TERM", "ddp")]
+def assert_same(logs, unbroken, ranks=1):
+    """Each job must go on right after the step that it resumes. Returns the notes that were made twice."""
+    for rank in range(ranks):
+        ours, twice = [], []
+        for log in logs:
+            if resumed := re.search(r"Resuming from step (\d+)", log):
+                before = [kind == "batch" and numbers[1] < int(resumed[1]) for kind, numbers in ours]
+                kept = len(before) - before[::-1].index(True)
+                ours, twice = ours[:kept], twice + [kind for kind, _ in ours[kept:]]
+            ours += notes(log, rank)
+        theirs = notes(unbroken, rank)
+        assert [kind for kind, _ in ours] == [kind for kind, _ in theirs], "".join(logs)
+        for (_, found), (_, expected) in zip(ours, theirs, strict=True):
+            assert found == pytest.approx(expected), "".join(logs)
+    assert re.search(r"^best .*", logs[-1], re.M)[0] == re.search(r"^best .*", unbroken, re.M)[0]
+    return twice
+
+
+def stop(project, fault, step, ranks=1, **flags):
+    """The log of a job that has ended as planned, with this step saved."""
+    if fault == "error":
+        return project(ranks, fault=f"error:{step + 1}", **flags).failed("the planned fault").log
+    log = project(ranks, fault=f"{fault}:{step}", **flags).ok().log
+    assert "\nbest " not in log and re.search(rf"step {step}\b", log.splitlines()[-1]), log
+    return log
+
+
+CASES = ["validation", "no validation", "frequent validation", "early stop", "accumulation", "max steps"]
+CASES += ["swa", "averaging", "unfreezing"]
+SAMPLE = [("max steps", "TERM", None), ("early stop", "error", "ddp")]
 EVERY = [(case, fault, ours) for case in CASES for fault in ("TERM", "error") for ours in (None, "ddp")]
+EVERY = [one for one in EVERY if (one[0], one[2]) != ("unfreezing", "ddp")]  # which is refused
 
 
 @pytest.mark.parametrize("case, fault, strategy", [one if one in SAMPLE else beyond(*one) for one in EVERY])
-def test_a_stop_after_every_step_changes_nothing(project, case, fault, strategy):
-    unbroken, log = project(case=case, plain=1).ok().log, ""
+def test_a_stop_after_every_step_changes_nothing(project, run, case, fault, strategy):
+    unbroken, logs = project(case=case, plain=1).ok().log, []
     last = int(re.search(r"after (\d+)", unbroken)[1])
-    for step in range(1, last):
-        log += project(case=case, strategy=strategy, fault=f"{fault}:{step + (fault == 'error')}").log
-    log += project(case=case, strategy=strategy).ok().log
+    for step in range(1, last + (fault == "TERM")):
+        logs.append(stop(project, fault, step, case=case, strategy=strategy))
+        assert steps_saved(run)[-1] == step and ("Finished" not in logs[-1] or step == last), logs[-1]
+    logs.append(project(case=case, strategy=strategy).ok().log)
+    twice = assert_same(logs, unbroken)
+    # After a crash, the validation and the epoch's end that followed the saved step are done again.
+    assert "batch" not in twice and (fault == "error" or not twice)
     again = project(case=case, strategy=strategy).ok().log
     assert "note" not in again and f"Finished at step {last}" in again, again
-    assert_same(log + again, unbroken)
+    assert re.search(r"^best .*", again, re.M)[0] == re.search(r"^best .*", unbroken, re.M)[0]
 
 
-def test_a_hook_that_stacks_the_epochs_outputs_does_not_prevent_a_resume(project):
-    project(case="outputs", epochs=1).ok()
-    log = project(case="outputs").ok().log
-    assert log.count("Warning: Module.on_train_epoch_end() is left out") == 1 and "Finished at step 9" in log
+@pytest.mark.parametrize(
+    "case, data, ranks, strategy",
+    [
+        ("unfreezing", "workers", 1, None),
+        ("swa", "generator", 1, "ddp"),
+        ("validation", "counting", 2, None),
+        ("no validation", "streamed", 1, None),
+        beyond("validation", "persistent", 1, None),
+        beyond("validation", "stateful", 2, "ddp"),
+        beyond("validation", "two", 1, None),
+        beyond("validation", "resampled", 1, None),
+        *(beyond("validation", "shuffled", 2, name) for name in ("fsdp", "fairscale", "horovod")),
+    ],
+)
+def test_each_rank_goes_on_with_its_own_data_and_generators(project, case, data, ranks, strategy):
+    need_strategy(strategy or "ddp")
+    flags = {"case": case, "data": data, "strategy": strategy}
+    logs = [stop(project, "TERM", step, ranks, **flags) for step in (2, 6, 7)]
+    logs.append(project(ranks, **flags).ok().log)
+    assert not assert_same(logs, project(ranks, plain=1, **flags).ok().log, ranks)
 
 
-def test_the_learning_rate_finders_steps_are_not_saved(project, run):
-    assert "Finished at step 9" in project(case="finder").ok().log and steps_saved(run) == [8, 9]
+def test_a_resume_on_the_simulated_gpu_changes_nothing(tmp_path):
+    def simulate(folder, **flags):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        flags |= {"case": "validation", "accelerator": "cuda", "strategy": "ddp"}
+        env = {"SCRIPT": SUPPORT / "project.py"}
+        return Forked(tmp_path / folder, SUPPORT / "simulated_cuda.py", 1, flags, env).wait().ok().log
+
+    assert not assert_same([simulate("resumed", fault="TERM:5"), simulate("resumed")], simulate("unbroken"))
+
+
+def test_a_stop_in_a_validation_saves_what_was_there_before_it(project):
+    logs = [stop(project, "TERM-validating", 3, case="validation", every=0)]
+    logs.append(project(case="validation").ok().log)
+    assert not assert_same(logs, project(case="validation", plain=1).ok().log)
+
+
+@pytest.mark.matrix
+def test_batches_that_take_too_long_to_read_again_are_skipped(project):
+    logs = [stop(project, "TERM", 5, case="validation", data="slow")]
+    logs.append(project(case="validation", data="slow").ok().log)
+    assert "they draw other numbers" in logs[-1]
+    assert not assert_same(logs, project(case="validation", data="slow", plain=1).ok().log)
+
+
+@pytest.mark.matrix
+def test_a_loader_with_a_state_is_refused_on_other_ranks(project):
+    stop(project, "TERM", 2, case="validation", data="counting")
+    project(2, case="validation", data="counting").refused("for 1 ranks, and this job has 2")
+
+
+@pytest.mark.parametrize("top, every, step", [(1, 4, 7), beyond(2, 4, 7), beyond(-1, 4, 7), beyond(1, 0, 4)])
+def test_model_checkpoint_leaves_the_files_of_an_unbroken_run(project, tmp_path, top, every, step):
+    flags = {"case": "improving", "top": top, "every": every}
+    unbroken = project(plain=1, **flags).ok().log
+    assert_same([stop(project, "error", step, **flags), project(**flags).ok().log], unbroken)
+    ours, theirs = (sorted(tmp_path.glob(f"{folder}/**/*.ckpt")) for folder in ("logs", "plain"))
+    assert [file.name for file in ours] == [file.name for file in theirs] and ours[-1].name == "last.ckpt"
+
+
+def test_an_error_at_the_end_of_a_resumed_epoch_ends_the_job(project):
+    stop(project, "TERM", 3, case="failing end")
+    assert "note 0 batch" not in project(case="failing end").failed("the user's own error").log
+
+
+def test_outputs_that_no_checkpoint_can_hold_are_refused_after_one_step(project):
+    assert project(case="objects").refused("Module.outputs holds a Meter").log.count("note") == 1
+
+
+def test_a_checkpoint_without_the_ranks_files_resumes(project, run):
+    """As earlier releases wrote them. The epoch's outputs are gone."""
+    stop(project, "TERM", 6, case="validation")
+    folder = run / "checkpoints/step_6"
+    about = manifest.read(folder)
+    (folder / "rank_0.pt").unlink()
+    del about["files"]["rank_0.pt"]
+    manifest.write(folder, 6, about["tied"], about["files"], about["format"])
+    log = project(case="validation").ok().log
+    assert log.count("Module.on_train_epoch_end() is left out") == 1 and log.count("note 0 epoch") == 1
+    assert "Finished at step 9" in log
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["deepspeed", *map(beyond, ["deepspeed_stage_1", "deepspeed_stage_3", "fairscale", "horovod"])],
+)
+def test_an_epochs_last_batch_makes_a_step_of_its_own(project, strategy):
+    need_strategy(strategy)
+    flags = {"case": "short last step", "batches": 5, "epochs": 4, "strategy": strategy}
+    logs = [stop(project, "TERM", 4, 2, **flags), project(2, **flags).ok().log]
+    assert "Finished at step 12" in logs[-1]
+    assert_same(logs, project(2, plain=1, **flags).ok().log, ranks=2)
+
+
+@pytest.mark.parametrize("strategy", [None, beyond("ddp")])
+def test_the_learning_rate_finder_neither_saves_nor_disturbs_a_resume(project, run, strategy):
+    logs = [project(case="finder", strategy=strategy, fault="TERM:4").ok().log]
+    logs.append(project(case="finder", strategy=strategy).ok().log)
+    assert "Finished at step 9" in logs[-1] and steps_saved(run) == [8, 9]
+    assert notes(logs[-1], 0)[-8:] == notes(project(case="finder", plain=1).ok().log, 0)[-8:]
 
 
 @pytest.mark.parametrize("case", ["validation", beyond("no validation")])
 def test_a_finished_run_goes_on_with_more_epochs_on_more_ranks(project, case):
-    log = re.sub(r"best .*", "", project(case=case, epochs=2).ok().log) + project(2, case=case).ok().log
-    assert_same(log, project(case=case, plain=1).ok().log)
+    flags = {"case": case, "data": "fixed"}
+    logs = [project(epochs=2, **flags).ok().log, project(2, **flags).ok().log]
+    assert "batch" not in assert_same(logs, project(plain=1, **flags).ok().log)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,199 @@
+"""Where a Trainer stands in its training data. This file uses Lightning's private names for its fetcher."""
+
+import copy
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from multinode.checkpoint import generators
+from multinode.cluster.job import Job
+from multinode.lightning import position
+
+# Only reading its batches again brings a worker's generators to where they were. For late steps of a long
+# epoch that could take a job's whole time, so after this many seconds the batches are skipped unread.
+REPLAY_SECONDS = 120
+
+
+class DataPosition:
+    """An epoch's order and its workers' seeds are drawn when its iterator is made, and at its first batch.
+
+    So this notes the generators at those moments, and a resumed job opens the loaders with the same ones.
+    """
+
+    def __init__(self, job: Job, trainer: Any) -> None:
+        self.job, self.loop = job, trainer.fit_loop
+        self.noted: dict[str, Any] = {}  # of this epoch
+        self.setup: dict[str, Any] = {}  # of the last call to train_dataloader(), which may draw samples
+
+    @property
+    def loaders(self) -> list[Any]:
+        return list(self.loop._combined_loader.flattened)
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Lightning reads one batch ahead if the data has no length, to know which is the last."""
+        return self.loop._data_fetcher.length is None and hasattr(self.loop._data_fetcher, "batches")
+
+    def loader_generators(self) -> list[torch.Generator]:
+        owners = []
+        for loader in self.loaders:
+            batches = getattr(loader, "batch_sampler", None)
+            owners += [loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)]
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def capture(self) -> dict[str, Any]:
+        own = [generator.get_state() for generator in self.loader_generators()]
+        return {"global": generators.capture(self.job.device), "loaders": own}
+
+    def restore_generators(self, moment: str) -> None:
+        if captured := self.noted.get(moment):
+            generators.restore(captured["global"], self.job.device)
+            for generator, state in zip(self.loader_generators(), captured["loaders"], strict=False):
+                generator.set_state(state)
+
+    def repeat_setup(self, saved: dict[str, Any]) -> None:
+        self.setup = saved.get("setup", {})
+
+    def note_setup(self) -> None:
+        if self.loop._combined_loader is None and self.setup:  # the job resumes
+            generators.restore(self.setup["generators"], self.job.device)
+        elif self.loop._combined_loader is None or self.loop._should_reload_train_dl:
+            self.setup = {
+                "generators": generators.capture(self.job.device),
+                "epoch": self.loop.trainer.current_epoch,
+            }
+
+    def note_iterator(self) -> None:
+        self.noted = {"iterator": self.capture()}
+
+    def note_epoch(self) -> None:
+        if self.loop.trainer.current_epoch:  # the first epoch's iterator is made when the data is set up
+            self.note_iterator()
+
+    def note_batch(self) -> None:
+        """Call this before Lightning fetches a batch."""
+        if "first batch" not in self.noted:
+            self.noted["first batch"] = self.capture()
+        if self.reads_ahead:  # after this fetch, the loaders are one batch further than the training
+            self.noted |= {"read ahead": self.capture(), "states": self.states()}
+
+    def states(self) -> list[dict[str, Any]]:
+        return copy.deepcopy(self.loop._combined_loader._state_dicts())
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.noted | {"step": self.capture(), "setup": self.setup}
+        if not self.reads_ahead:
+            state |= {"states": self.states(), "batches": self.loop._data_fetcher.fetched}
+        return state
+
+    def resume(self, saved: dict[str, Any], epoch_is_over: bool) -> None:
+        """Go on after the trained batches of this epoch, with the generators of that moment."""
+        self.noted, trainer = dict(saved), self.loop.trainer
+        if "setup" in saved:
+            self.loop._last_train_dl_reload_epoch = saved["setup"].get("epoch", 0)
+        if not epoch_is_over:
+            # A training_step() that takes the iterator may read several batches.
+            count = saved.get("batches", position.trained_batches(trainer))
+            self.go_to_batch(min(count, trainer.num_training_batches - 1))
+        elif saved["states"]:  # the next epoch's order may follow from the state
+            self.loop._combined_loader._load_state_dicts(copy.deepcopy(saved["states"]))
+            iter(self.loop._data_fetcher)
+        self.restore_generators("step")
+
+    def go_to_batch(self, count: int) -> None:
+        indexed = [loader for loader in self.loaders if has_indices(loader)]
+        # The generators of persistent workers have run on through all earlier epochs.
+        persistent = [one for one in indexed if one.persistent_workers and self.loop.trainer.current_epoch]
+        replayed = [
+            one for one in indexed if one.num_workers and one not in persistent and "step" in self.noted
+        ]
+        if not all(has_indices(loader) or has_state(loader) for loader in self.loaders):
+            self.job.say(
+                f"Reading {count:,} batches again, to find the place in the data. A loader with "
+                "state_dict(), such as torchdata's StatefulDataLoader, would go on at once."
+            )
+        skipped = [loader for loader in indexed if loader not in replayed]
+        in_time = self.read(count, skipped, REPLAY_SECONDS if replayed else math.inf)
+        if not all(self.job.gather(in_time)):
+            self.read(count, indexed, math.inf)
+            persistent = indexed
+        if persistent:
+            self.job.say(
+                "The loader goes on with the right samples. If its workers augment them at random, they draw "
+                "other numbers than in an unbroken run."
+            )
+
+    def read(self, count: int, skipped: list[Any], seconds: float) -> bool:
+        """Open the loaders and pass `count` batches, unless that takes longer than `seconds`."""
+        fetcher, combined = self.loop._data_fetcher, self.loop._combined_loader
+        deadline = time.monotonic() + seconds
+        self.job.mark("loading data", slow=True)
+        self.open(skipped, count - 1)
+        opened = list(iterators := combined._iterator.iterators)
+        for index, loader in enumerate(self.loaders):
+            if has_state(loader):
+                iterators[index] = itertools.repeat(None)
+            elif loader in skipped:  # it reads one batch, since a sampler draws its order only then
+                iterators[index] = itertools.chain(itertools.repeat(None, count - 1), opened[index])
+        for number in range(count):
+            if number == int(self.reads_ahead):
+                self.restore_generators("first batch")
+            next(combined, None)
+            self.job.mark("loading data", slow=True)
+            if time.monotonic() > deadline:
+                return False
+        for index, loader in enumerate(self.loaders):
+            if has_state(loader):
+                iterators[index] = opened[index]
+        fetcher.fetched = count
+        if self.reads_ahead:
+            self.restore_generators("read ahead")
+            if ahead := next(combined, None):
+                fetcher.batches.append(ahead)
+        return True
+
+    def open(self, skipped: list[Any], skip: int) -> None:
+        fetcher, combined = self.loop._data_fetcher, self.loop._combined_loader
+        combined.reset()
+        samplers = [Skipping(loader.batch_sampler) for loader in skipped]
+        for loader, sampler in zip(skipped, samplers, strict=True):
+            vars(loader)["batch_sampler"] = sampler  # DataLoader forbids a plain assignment
+            if loader.persistent_workers and self.loop.trainer.current_epoch:
+                iter(loader)  # starting the workers draws a number, which later epochs do not
+            sampler.skip = skip % len(loader) if combined._mode == "max_size_cycle" else skip
+        combined._load_state_dicts(copy.deepcopy(self.noted.get("states", [])))
+        self.restore_generators("iterator")
+        fetcher.iterator = iter(combined)
+        fetcher.reset()
+        for loader, sampler in zip(skipped, samplers, strict=True):  # later epochs get all batches
+            vars(loader)["batch_sampler"], sampler.skip = sampler.batches, 0
+
+
+class Skipping:
+    """A batch sampler that leaves out its first batches."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches, self.skip = batches, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.batches, self.skip, None)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+
+def has_state(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def has_indices(loader: Any) -> bool:
+    """Whether batches can be left out without reading them."""
+    if not isinstance(loader, DataLoader) or has_state(loader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    return hasattr(loader.batch_sampler, "__len__")
