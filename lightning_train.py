@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from multinode import Job
 from multinode.data import Batch
-from multinode.lightning import Portable, quiet
+from multinode.lightning import JobStrategy, quiet
 from multinode.recipe import libraries
 from multinode.recipe.lightning import LogMetrics, SaveRun, TaskData, trainer_options
 from multinode.recipe.run import Run
@@ -62,7 +62,7 @@ def train(run: Run, job: Job, net: nn.Module) -> None:
 class Module(L.LightningModule):
     wrapped_child = "model"  # checkpoints have the names of the task's own model, as vanilla.py's do
 
-    def __init__(self, run: Run, net: nn.Module, strategy: Portable) -> None:
+    def __init__(self, run: Run, net: nn.Module, strategy: JobStrategy) -> None:
         super().__init__()
         flags = self.flags = run.flags
         self.task, self.validation, self.strategy = run.task, run.validation, strategy

@@ -96,7 +96,7 @@ def restore(
     state: State, entries: Mapping[str, Sharded], folder: Path, rank: int, world_size: int, param_groups: bool
 ) -> None:
     saved = shared(folder)
-    if own := [entry for entry, value in state.items() if isinstance(value, PerRank)]:
+    if own := [entry for entry, value in state.items() if isinstance(value, PerRank) and value.restored]:
         if (ranks := len(list(folder.glob("rank_*.pt")))) != world_size:
             raise InputError(
                 f"{folder} has the state of '{own[0]}' for {ranks} ranks, and this job has {world_size}. "
@@ -105,6 +105,8 @@ def restore(
         saved |= read(folder / f"rank_{rank}.pt")
     filled = {chunk.tensor.data_ptr() for value in entries.values() for chunk in value.chunks()}
     for entry, value in state.items():
+        if isinstance(value, PerRank) and not value.restored:
+            continue
         target = value.value if isinstance(value, PerRank) else entries.get(entry, value)
         if isinstance(target, OptimizerState):
             set_param_groups(target, saved.get(entry) if param_groups else None)

@@ -36,9 +36,10 @@ class Checkpoints:
         self.searched = False
         self.found: int | None = None  # the step of the newest whole checkpoint from before this job
         self.last_saved: int | None = None  # the step that was restored, or whose save has begun
+        self.keeps_draws = False  # in a user's own loop; our scripts and Autosave have other means
         self.saved_draws: dict[str, Any] = {}  # the random generators, as they were at the last save
         self.final_draws: dict[int, dict[str, Any]] = {}  # by the step at which a loop has ended
-        if job.own_script:  # our scripts seed each step from its number, and need no generator saved
+        if job.own_script:
             job.around_steps(self.restore_draws, self.update_draws)
 
     def open(self) -> Saver:
@@ -110,7 +111,7 @@ class Checkpoints:
             extras.refuse_copies(entry, value)
         if job.rank == 0:  # what cannot be saved is refused now, and not at the first save
             extras.files({key: v for key, v in state.items() if not isinstance(v, PerRank)}, entries, 0)
-        path = self.latest()
+        path, self.keeps_draws = self.latest(), job.own_script
         job.stop.move_to(job.saved.step if job.saved else 0)
         job.mark("loading the checkpoint", job.step, slow=True)
         if path:
@@ -119,7 +120,7 @@ class Checkpoints:
             self.note_restored(job.step)
             job.say(f"Resuming from step {job.step}.")
             # Before a loop over job.steps(), the script may still draw a split from its own seed.
-            if job.own_script and (saved := draws.read(path)) and not saved["between_steps"]:
+            if self.keeps_draws and (saved := draws.read(path)) and not saved["between_steps"]:
                 draws.restore(job, saved["ranks"], job.step)
         replicas.compare(job, trained_chunks(entries))
         self.reserve(lambda: state)
@@ -135,6 +136,7 @@ class Checkpoints:
         self.job.on_step(lambda step: self.open().reserve(state()) if step == second else None)
 
     def restore_draws(self, step: int) -> None:
+        self.keeps_draws = True
         if step - 1 == self.found and (saved := draws.read(self.folder.at(step - 1))):
             draws.restore(self.job, saved["ranks"], step - 1)
 
@@ -149,7 +151,7 @@ class Checkpoints:
                 self.open().add_file(step, draws.AT_STEP_END, data)
 
     def files_of_draws(self, step: int) -> dict[str, bytes]:
-        if not self.job.own_script:
+        if not self.keeps_draws:
             return {}
         self.saved_draws = self.final_draws.get(step) or generators.capture(self.job.device)
         data = draws.dump(self.job, self.saved_draws)

@@ -39,6 +39,7 @@ class PerRank(NamedTuple):
     """Marks an entry whose state differs between ranks, such as a streaming loader."""
 
     value: Any
+    restored: bool = True  # if not, it is only saved
 
 
 class TrainedOnly(NamedTuple):

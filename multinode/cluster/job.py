@@ -135,11 +135,6 @@ class Job:
         """Let the present phase take two hours."""
         self.watchdog.allow_slow_work()
 
-    def expect_progress(self) -> None:
-        """For a loop that marks its phases and calls begin_step(), in place of using steps()."""
-        self.watchdog.expect_progress(True)
-        self.hold_signals()
-
     def count_loading(self, seconds: float) -> None:
         self.seconds_loading += seconds
 
@@ -163,7 +158,7 @@ class Job:
         self.stop.move_to(None if self.interrupted else done, last)
         if self.own_script and not self.late_signals:
             self.late_signals = LateSignals(self.group)
-        self.expect_progress()
+        self.begin_loop()
         recent = deque[float](maxlen=2)
         try:
             while not self.stopping:
@@ -177,9 +172,18 @@ class Job:
                 for _, after in self.loop_callbacks:
                     after(self.step)
                 recent.append(time.monotonic() - began)
-        finally:  # what follows the loop is probably an evaluation or an export, which marks no progress
-            self.allow_slow_work()
-            self.watchdog.expect_progress(not self.own_script)
+        finally:
+            self.end_loop()
+
+    def begin_loop(self) -> None:
+        """From here on the script reports its progress, and looks for a signal after each step."""
+        self.watchdog.expect_progress(True)
+        self.hold_signals()
+
+    def end_loop(self) -> None:
+        """What follows is probably an evaluation or an export, which reports no progress."""
+        self.allow_slow_work()
+        self.watchdog.expect_progress(not self.own_script)
 
     def begin_step(self, step: int, slow: bool = False) -> None:
         self.stop.move_to(step)

@@ -4,6 +4,6 @@ from multinode.checkpoint import Checkpoints
 from multinode.cluster.joining import join
 from multinode.lightning.autosave import Autosave
 from multinode.lightning.environment import JobEnvironment, placement, quiet
-from multinode.lightning.strategy import Portable
+from multinode.lightning.strategy import JobStrategy
 
-__all__ = ["Autosave", "Checkpoints", "JobEnvironment", "Portable", "join", "placement", "quiet"]
+__all__ = ["Autosave", "Checkpoints", "JobEnvironment", "JobStrategy", "join", "placement", "quiet"]

@@ -29,7 +29,7 @@ class JobEnvironment(ClusterEnvironment):
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        job.barrier()  # which makes the process group, and Lightning keeps one that exists
+        job.group.open()  # Lightning keeps a process group that exists
 
     @property
     def main_address(self) -> str:

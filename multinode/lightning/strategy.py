@@ -1,4 +1,8 @@
-"""What our strategies add to Lightning's own: any layout of ranks, and checkpoints in our format."""
+"""What our strategies add to Lightning's own: any layout of ranks, and checkpoints in our format.
+
+Here and in each strategy, a method whose name begins with an underscore replaces a private one of Lightning.
+test_lightning_names.py fails if Lightning no longer has it.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -8,7 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import ParallelStrategy
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from multinode.checkpoint import Checkpoints, extras, load, manifest, replicas
@@ -16,26 +20,32 @@ from multinode.checkpoint.state import State, sharded_entries, trained_chunks
 from multinode.cluster.job import Job
 from multinode.errors import InputError
 from multinode.lightning import position
-from multinode.optim.norm import by_mesh, total_norm
+from multinode.optim.clipping import clip
 from multinode.optim.scaler import Scaler
 
 WEIGHTS = "the module's weights"  # stands for them in the trainer's state, since they are saved as shards
 
 
-class Portable(ParallelStrategy):
+class JobStrategy(ParallelStrategy):
     """Goes in front of one of Lightning's strategies. ModelCheckpoint still writes Lightning's own format."""
 
     grad_norm: Tensor  # of all ranks' gradient before clipping; known once the optimizer has stepped
     restore_checkpoint_after_setup = True  # shards are loaded in place, so they must exist
     shards_weights = False
 
-    def __init__(self, job: Job, **options: Any) -> None:
+    def __init__(
+        self,
+        job: Job,
+        scaler: Scaler | None = None,
+        complete_state: Callable[[State], State] = dict,
+        **options: Any,
+    ) -> None:
+        """`complete_state` may add to the module and its optimizers, for a checkpoint."""
         super().__init__(**options)
         self.job = job
-        self.saving: tuple[Checkpoints, int] | None = None  # set while Autosave saves
+        self.saving: Callable[[State], None] | None = None  # set while save() runs
         self.loaded_ours = self.materialized = False
-        self.complete_state: Callable[[State], State] = dict  # may add to the module and its optimizers
-        self.scaler = Scaler(job)
+        self.scaler, self.complete_state = scaler or Scaler(job), complete_state
 
     @property
     def root_device(self) -> torch.device:
@@ -76,13 +86,7 @@ class Portable(ParallelStrategy):
     def clip_gradients(self, max_norm: float) -> None:
         """Call this from on_before_optimizer_step(). Unlike gradient_clip_val, it keeps the norm."""
         assert self.lightning_module
-        module = self.lightning_module
-        self.scaler.unscale(module)
-        self.grad_norm = total_norm(module.parameters())
-        if max_norm:
-            for weights in by_mesh(module.parameters()):
-                nn.utils.clip_grads_with_norm_(weights, max_norm, self.grad_norm)
-        self.scaler.update(self.grad_norm, module)
+        self.grad_norm = clip(self.lightning_module, max_norm, self.scaler)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         super().backward(self.scaler.scale(closure_loss), *args, **kwargs)
@@ -113,7 +117,7 @@ class Portable(ParallelStrategy):
         """Every rank is running already."""
 
     def on_train_start(self) -> None:
-        # To spread TERM, Lightning would broadcast and wait for the GPU before every batch.
+        # To spread TERM, this private method would broadcast and wait for the GPU before every batch.
         assert self.lightning_module
         self.lightning_module.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
@@ -128,6 +132,15 @@ class Portable(ParallelStrategy):
         names = ["optimizer", *(f"optimizer_{number}" for number in range(1, len(self.optimizers)))]
         optimizers = dict(zip(names, self.optimizers, strict=False))
         return self.complete_state({"model": self.lightning_module, **optimizers})
+
+    def save(self, checkpoints: Checkpoints, step: int, more: State) -> None:
+        """Save in our format. The Trainer collects its own state, and hands it to save_checkpoint()."""
+        assert self.lightning_module
+        self.saving = lambda state: checkpoints.save(step, state | more)
+        try:
+            self.lightning_module.trainer.save_checkpoint(checkpoints.folder.at(step), weights_only=False)
+        finally:
+            self.saving = None
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module
@@ -155,8 +168,7 @@ class Portable(ParallelStrategy):
             for key, value in checkpoint.items()
             if "hparams" not in key and "hyper_parameters" not in key  # resuming does not read those
         }
-        checkpoints, step = self.saving
-        checkpoints.save(step, self.state() | {"trainer": rest})
+        self.saving(self.state() | {"trainer": rest})
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         assert self.lightning_module

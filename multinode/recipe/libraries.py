@@ -46,9 +46,9 @@ def lightning_strategy(run: Run) -> Any:
         options = {"layout": layout, "reshard_every": flags.reshard_every, "reduce_dtype": run.reduce_dtype}
     elif name == "deepspeed":
         options = deepspeed_options(flags)
-    strategy = strategies.for_lightning(name, job, **options)
-    strategy.scaler, strategy.complete_state = run.scaler, run.complete_state
-    return strategy
+    return strategies.for_lightning(
+        name, job, scaler=run.scaler, complete_state=run.complete_state, **options
+    )
 
 
 def deepspeed_options(flags: Flags) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Run:
         self.folder = RunFolder(self.path)
         if flags.dev and not flags.profile and not flags.dry_run and job.rank == 0:
             job.on_finish(lambda: shutil.rmtree(self.path))
-        self.data, self.data_are_new = job.once(lambda: self.check_data(plan))
+        self.data, data_are_new = job.once(lambda: self.check_data(plan))
         self.checkpoints = HealthyCheckpoints(
             job, self.path, keep=flags.keep_checkpoints, minutes=flags.checkpoint_minutes
         )
@@ -85,6 +85,10 @@ class Run:
         self.global_batch_size, self.accumulation = plan.global_batch_size, plan.accumulation
         self.done, self.last_step, self.init_from = origin.done, origin.last_step, origin.init_from
         self.validate_first, self.has_work = origin.validate_first, origin.has_work
+        # The step after which the run has trained on these data.
+        self.data_since = (
+            self.done if data_are_new else job.once(lambda: self.folder.read_data().get("since", 0))
+        )
         self.reduce_dtype = torch.bfloat16 if flags.reduce_dtype == "bf16" else torch.float32
         self.scaler = Scaler(
             job, flags.precision == "fp16", flags.skip_bad_steps > 0, **deepspeed_json.loss_scaling(flags)
@@ -130,7 +134,11 @@ class Run:
 
     def complete_state(self, state: State) -> State:
         """Add what checkpoints hold besides the model and the optimizer."""
-        more: State = {"data": PerRank(self.train_batches)} if isinstance(self.train_batches, Stream) else {}
+        more: State = {}
+        if isinstance(
+            self.train_batches, Stream
+        ):  # the place in an earlier stream means nothing in a new one
+            more["data"] = PerRank(self.train_batches, restored=self.data_since != self.done)
         if self.adapters_only:
             state = state | {"model": TrainedOnly(state["model"])}
         if self.scaler.active:
@@ -178,8 +186,8 @@ class Run:
         stored = self.plan.settings.stored
         if not stored and self.folder.exists():  # another job was quicker
             raise self.folder.taken()
-        if self.data and (self.data_are_new or not done or not self.folder.data.exists()):
-            self.folder.write_data(self.data)
+        if self.data and (self.data_since == done or not self.folder.data.exists()):
+            self.folder.write_data(self.data | {"since": self.data_since})
         # This comes first, or a restart just after flags.json appears would take the run for someone else's.
         handoff.write_for_supervisor(recorded=True)
         if not isinstance(self.train_batches, Stream) and not self.layout.splits_model:

@@ -20,7 +20,7 @@ def test(watchdog: Watchdog, accelerator: str) -> list[str]:
         # NCCL tells its choice of transport only to its log.
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=log.name)
         job = Job(watchdog, accelerator)
-        job.barrier()  # which makes the process group, and has NCCL connect
+        job.group.open()  # which also has NCCL connect
         ours = (
             transport(Path(log.name).read_text(errors="replace")) if job.backend == "nccl" else "gloo (TCP)"
         )

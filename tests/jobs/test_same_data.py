@@ -4,7 +4,7 @@ import shutil
 
 import bare
 import pytest
-from harness import beyond, steps_saved
+from harness import TASKS, beyond, steps_saved
 from PIL import Image
 
 AGAIN = {"resume": True, "accelerator": "cpu"}
@@ -104,3 +104,13 @@ def test_adapters_are_refused_on_another_base_or_at_another_scale(train, run, tm
     train("lightning", 1, flags, model="other", eval_only=True).refused("Put the base model back")
     train("vanilla", 1, flags, lora_alpha=16).refused("--lora_alpha")
     train("vanilla", 1, flags, lora_alpha=4).ok()
+
+
+def test_a_new_stream_starts_at_its_beginning_also_after_a_crash(train, run, tmp_path):
+    flags = {"task": TASKS / "streaming.py", "global_batch_size": 12, "log_every": 1, "accelerator": "cpu"}
+    train("vanilla", 1, flags, stop_after=2).ok()
+    (tmp_path / "seen_0").unlink()
+    train("vanilla", 1, AGAIN, kind="unequal", new_data=True, stop_after=3).ok()
+    shutil.rmtree(run / "checkpoints/step_3")
+    train("vanilla", 1, AGAIN, stop_after=3).ok()
+    assert (tmp_path / "seen_0").read_text().split() == [str(number) for number in range(12)] * 2

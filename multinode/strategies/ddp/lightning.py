@@ -7,10 +7,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from multinode.lightning.strategy import Portable
+from multinode.lightning.strategy import JobStrategy
 
 
-class Strategy(Portable, DDPStrategy):
+class Strategy(JobStrategy, DDPStrategy):
     def configure_ddp(self) -> None:
         if self.job.world_size > 1:  # alone, DDP would only copy the gradients
             super().configure_ddp()

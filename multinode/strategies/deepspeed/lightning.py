@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from multinode.checkpoint.state import State
 from multinode.cluster.job import Job
 from multinode.errors import InputError
-from multinode.lightning.strategy import Portable
+from multinode.lightning.strategy import JobStrategy
 from multinode.strategies.deepspeed import preset_file, zero
 from multinode.strategies.engine import need_elementwise
 
@@ -30,7 +30,7 @@ class Precision(DeepSpeedPrecision):
         return data  # autocast decides, and leaves targets and positions as they are
 
 
-class Strategy(Portable, DeepSpeedStrategy):
+class Strategy(JobStrategy, DeepSpeedStrategy):
     def __init__(
         self,
         job: Job,
@@ -38,12 +38,13 @@ class Strategy(Portable, DeepSpeedStrategy):
         config: dict[str, Any] | None = None,
         hybrid_shard: bool = False,
         source: object = "config",
+        **options: Any,
     ) -> None:
-        job.barrier()  # DeepSpeed needs the process group
+        job.group.open()  # DeepSpeed needs the process group
         self.settings = zero.join(
             job, config or json.loads(preset_file(preset).read_text()), hybrid_shard, source
         )
-        super().__init__(job, config=self.settings)
+        super().__init__(job, config=self.settings, **options)
         self.engine: Any = None
         self.shards_weights = self.settings[zero.ZERO]["stage"] == 3
 
@@ -92,15 +93,24 @@ class Strategy(Portable, DeepSpeedStrategy):
         optimizer, scheduler = super()._init_optimizers()
         return need_elementwise(optimizer, "deepspeed"), scheduler
 
+    @property
+    def handles_gradient_accumulation(self) -> bool:
+        return False  # DeepSpeed's own count would run on across epochs, and not step at their last batch
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # the engine knows from the boundary below whether to exchange gradients
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self.lightning_module
+        last = not self.lightning_module.trainer.fit_loop._should_accumulate()
+        self.engine.set_gradient_accumulation_boundary(last)
+
     def clip_gradients(self, max_norm: float) -> None:
-        if self.engine.is_gradient_accumulation_boundary():
-            zero.before_step(self.engine, max_norm, self.scaler)
+        zero.before_step(self.engine, max_norm, self.scaler)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        last = self.engine.is_gradient_accumulation_boundary()  # under DeepSpeed, each batch comes here
         result = super().optimizer_step(*args, **kwargs)
-        if last:
-            self.grad_norm = zero.after_step(self.engine, self.scaler)
+        self.grad_norm = zero.after_step(self.engine, self.scaler)
         return result
 
     def state(self) -> State:

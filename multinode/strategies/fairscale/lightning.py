@@ -6,11 +6,11 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.strategies import DDPStrategy
 
-from multinode.lightning.strategy import Portable
+from multinode.lightning.strategy import JobStrategy
 from multinode.strategies.fairscale import sharding
 
 
-class Strategy(Portable, DDPStrategy):
+class Strategy(JobStrategy, DDPStrategy):
     def configure_ddp(self) -> None:
         # The wrapper needs the optimizer, which DDPStrategy makes only afterwards.
         assert self.model and self.lightning_module

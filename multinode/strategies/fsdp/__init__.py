@@ -12,32 +12,25 @@ from torch.utils._pytree import tree_map_only
 
 from multinode.cluster.job import Job
 from multinode.errors import InputError
-from multinode.strategies import tensor
 from multinode.strategies.layout import Layout
 
 
+def make_mesh(job: Job, layout: Layout) -> DeviceMesh:
+    return DeviceMesh(job.device.type, layout.mesh(), mesh_dim_names=tuple(layout.axes))
+
+
 def shard(
-    job: Job,
     blocks: Iterable[nn.Module],
-    layout: Layout,
-    dtype: torch.dtype | None = None,
-    reduce_dtype: torch.dtype = torch.float32,
-    keep_whole: bool = False,
-    plan: tensor.Plan | None = None,
+    mesh: DeviceMesh,
+    dtype: torch.dtype | None,
+    reduce_dtype: torch.dtype,
+    keep_whole: bool,
 ) -> None:
-    """Apply tensor parallel and fully_shard() to each block, as shard() in vanilla.py does."""
-    mesh = DeviceMesh(job.device.type, layout.mesh(), mesh_dim_names=tuple(layout.axes))
+    """For Lightning. vanilla.py has the same calls in its class FSDP, with the reasons."""
     policy = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
     for block in blocks:
-        if plan is not None:
-            tensor.parallelize(block, plan, mesh["tensor"])
-        prepare(block, mesh[layout.fsdp_axes], policy)
-        fully_shard(
-            block,
-            mesh=mesh[layout.fsdp_axes],
-            mp_policy=policy,
-            reshard_after_forward=False if keep_whole else None,
-        )
+        prepare(block, mesh, policy)
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=False if keep_whole else None)
 
 
 def prepare(block: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) -> None:

@@ -10,15 +10,15 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import FSDPModule
 
 from multinode.cluster.job import Job
-from multinode.lightning.strategy import Portable
-from multinode.strategies import context, fsdp, tensor
+from multinode.lightning.strategy import JobStrategy
+from multinode.strategies import fsdp, splitting
 from multinode.strategies.engine import need_elementwise
 from multinode.strategies.layout import Layout
 from multinode.tasks import Task
 from multinode.tasks.weights import separate_blocks
 
 
-class Strategy(Portable, ModelParallelStrategy):
+class Strategy(JobStrategy, ModelParallelStrategy):
     shards_weights = True
 
     def __init__(
@@ -28,11 +28,12 @@ class Strategy(Portable, ModelParallelStrategy):
         reshard_every: str = "block",
         reduce_dtype: torch.dtype = torch.float32,
         layout: Layout | None = None,
+        **options: Any,
     ) -> None:
         # Under "auto", the ranks of a node would be taken for tensor parallelism, and share no gradients.
         sizes = {"data_parallel_size": job.world_size, "tensor_parallel_size": 1}
         # ModelCheckpoint then writes one file, which load_from_checkpoint() reads.
-        super().__init__(job, **sizes, save_distributed_checkpoint=False)
+        super().__init__(job, **sizes, save_distributed_checkpoint=False, **options)
         self.layout = layout or Layout(
             tuple(map(tuple, job.nodes)), sharding="node" if hybrid_shard else "all"
         )
@@ -41,19 +42,17 @@ class Strategy(Portable, ModelParallelStrategy):
     def materialize(self, model: Any) -> None:
         if self.sharded():  # Lightning asks again for validate() and test()
             return
-        layout, net = self.layout, model.net
-        if layout.context > 1:
-            context.parallelize(net, layout)
-        plan = tensor.resolve(net, model.task.tensor_plan(net)) if layout.tensor > 1 else None
-        blocks = model.materialize_blocks(self.job.device)
-        fsdp.shard(self.job, blocks, layout, model.dtype, self.reduce_dtype, self.keep_whole, plan)
+        mesh = fsdp.make_mesh(self.job, self.layout)
+        blocks = splitting.blocks(model, self.layout, mesh, self.job.device)
+        fsdp.shard(blocks, mesh[self.layout.fsdp_axes], model.dtype, self.reduce_dtype, self.keep_whole)
 
     def setup(self, trainer: L.Trainer) -> None:
         module = trainer.lightning_module
         if not self.sharded():  # the module has left that to us
             self.copy_weights_from_rank_0()
             blocks = [*separate_blocks(module, Task().blocks(module)), module]
-            fsdp.shard(self.job, blocks, self.layout, None, self.reduce_dtype, self.keep_whole)
+            mesh = fsdp.make_mesh(self.job, self.layout)
+            fsdp.shard(blocks, mesh[self.layout.fsdp_axes], None, self.reduce_dtype, self.keep_whole)
             for step in ("training_step", "validation_step", "test_step", "predict_step"):
                 if getattr(type(module), step) is not getattr(L.LightningModule, step):
                     fsdp.register_step(module, step)  # these do not go through forward()

@@ -7,16 +7,16 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from multinode.cluster.job import Job
-from multinode.lightning.strategy import Portable
+from multinode.lightning.strategy import JobStrategy
 from multinode.strategies.horovod import ring
 
 
-class Strategy(Portable, DDPStrategy):
+class Strategy(JobStrategy, DDPStrategy):
     """Gradients go through Horovod. Lightning's own small exchanges use torch's group, as under DDP."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, **options: Any) -> None:
         job.group.open(backend="gloo")  # two NCCL communicators on one GPU can deadlock
-        super().__init__(job)
+        super().__init__(job, **options)
 
     def configure_ddp(self) -> None:
         self.copy_weights_from_rank_0()
