@@ -31,7 +31,7 @@ class Strategy(JobStrategy, ModelParallelStrategy):
         **options: Any,
     ) -> None:
         # Under "auto", the ranks of a node would be taken for tensor parallelism, and share no gradients.
-        sizes = {"data_parallel_size": job.world_size, "tensor_parallel_size": 1}
+        sizes: dict[str, Any] = {"data_parallel_size": job.world_size, "tensor_parallel_size": 1}
         # ModelCheckpoint then writes one file, which load_from_checkpoint() reads.
         super().__init__(job, **sizes, save_distributed_checkpoint=False, **options)
         self.layout = layout or Layout(
