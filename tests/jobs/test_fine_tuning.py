@@ -101,6 +101,16 @@ def test_cut_dropped_and_bad_chats_are_told(tiny_model, tmp_path, capsys):
             HFTask(model=str(tiny_model), data=data).prepare()
 
 
+def test_a_batch_survives_being_rebuilt_as_fsdp_does_on_cuda(tiny_model, chats):
+    task = HFTask(model=str(tiny_model), data=chats)
+    config = transformers.AutoConfig.from_pretrained(tiny_model, vocab_size=4096)  # so the loss is chunked
+    model, batch = transformers.LlamaForCausalLM(config), task.collate(list(task.datasets()[0])[:2])
+    whole = model(
+        batch["input_ids"], position_ids=batch["position_ids"], labels=batch["labels"], use_cache=False
+    )
+    assert task.loss(model, type(batch)(batch.items())).item() == pytest.approx(whole.loss.item(), abs=1e-5)
+
+
 @given(st.lists(st.integers(1, 20), max_size=60))
 def test_packing_loses_nothing_and_leaves_no_two_rows_that_would_fit_in_one(lengths):
     packed = packing.pack(np.array(lengths, int), 20)

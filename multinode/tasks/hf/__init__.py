@@ -16,7 +16,7 @@ from multinode.errors import InputError, need
 from multinode.formats import cache, rows, sources, tokenizing
 from multinode.tasks import Task, chunked_loss, flag
 from multinode.tasks.hf import chat, packing, parallel, pretrained
-from multinode.tasks.hooks import TensorParallel
+from multinode.tasks.hooks import ExactMetrics, TensorParallel
 from multinode.tasks.loading import overridden
 from multinode.tasks.text import TextTask
 
@@ -44,7 +44,6 @@ class HFTask(TextTask, TensorParallel):
 
     pretrained = True
     preparing = False  # only prepare() reports on the data
-    unchanged = False  # whether the model, the batches and the loss are all this class's own
     places = cast(dict[str, tuple[str, str]] | None, None)  # where initialize() finds each tensor
 
     def __init_subclass__(cls) -> None:
@@ -55,7 +54,9 @@ class HFTask(TextTask, TensorParallel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.unchanged = not any(overridden(self, method) for method in ("build_model", "collate", "loss"))
+        # A subclass may pass the whole batch to its model, or do more with the logits.
+        changed = any(overridden(self, name) for name in ("build_model", "collate", "loss", "metrics"))
+        self.unchanged = not changed and not isinstance(self, ExactMetrics)
         if os.path.isdir(folder := os.path.expanduser(self.model)):
             self.model = os.path.abspath(folder)  # so that the run resumes from anywhere
         if self.lora_alpha and not self.lora_rank:
@@ -161,7 +162,10 @@ class HFTask(TextTask, TensorParallel):
         cache.cached([], f"packs {transformers.__version__} {config}", check)
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        return packing.collate(samples)
+        batch = packing.collate(samples)
+        if self.unchanged:  # found here, since finding them on the GPU would make every step wait for it
+            batch["trained"] = packing.trained_places(batch["labels"])
+        return batch
 
     def tokens(self, batch: dict[str, Tensor]) -> int:
         return int((batch["labels"][:, 1:] != packing.IGNORED).sum())
@@ -195,15 +199,15 @@ class HFTask(TextTask, TensorParallel):
             )
 
     def loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
-        if self.unchanged and isinstance(batch, packing.Rows) and model.config.model_type in PLAIN_LOSS:
-            inputs = {name: values for name, values in batch.items() if name != "labels"}
+        inputs = {name: values for name, values in batch.items() if name not in ("labels", "trained")}
+        if "trained" in batch and model.config.model_type in PLAIN_LOSS:
             if chunked_loss.can_chunk(output := model.get_output_embeddings(), batch["labels"].device):
-                targets = batch["labels"].flatten().index_select(0, batch.trained + 1)
+                targets = batch["labels"].flatten().index_select(0, batch["trained"] + 1)
                 # The prompts and the padding never reach the output layer.
                 return chunked_loss.chunked_loss(
-                    output, lambda: model(**inputs, use_cache=False).logits, targets, batch.trained
+                    output, lambda: model(**inputs, use_cache=False).logits, targets, batch["trained"]
                 )
-        return model(**batch, use_cache=False).loss
+        return model(**inputs, labels=batch["labels"], use_cache=False).loss
 
     def tensor_plan(self, model: Any) -> dict[str, Any]:
         return parallel.plan(model)

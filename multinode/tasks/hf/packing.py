@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multinode.data.batches import to_device
-
 IGNORED = -100  # the label that transformers leaves out of the loss
 
 
@@ -97,17 +95,6 @@ def pack(lengths: np.ndarray, size: int) -> list[list[int]]:
     return rows
 
 
-class Rows(dict[str, Tensor]):
-    """A batch that also knows which positions predict a label. Finding them on the GPU would mean a wait."""
-
-    trained: Tensor  # places among the flattened tokens
-
-    def to(self, device: torch.device) -> "Rows":
-        moved = Rows({name: to_device(values, device) for name, values in self.items()})
-        moved.trained = self.trained.to(device, non_blocking=True)
-        return moved
-
-
 def collate(rows: list[Any]) -> dict[str, Tensor]:
     """Padding comes after a row's tokens, which never look ahead. So it needs no attention mask."""
     width = max(sum(map(len, row)) for row in rows)
@@ -122,6 +109,9 @@ def collate(rows: list[Any]) -> dict[str, Tensor]:
     batch = {"input_ids": np.where(stored < 0, ~stored, stored), "labels": labels}
     if any(len(row) > 1 for row in rows):  # where positions start again, transformers lets no token look back
         batch["position_ids"] = positions
-    made = Rows({name: torch.from_numpy(values) for name, values in batch.items()})
-    made.trained = torch.from_numpy(np.flatnonzero(labels != IGNORED) - 1)
-    return made
+    return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+
+def trained_places(labels: Tensor) -> Tensor:
+    """Which of the flattened positions predict a label."""
+    return (labels.flatten() != IGNORED).nonzero().flatten() - 1
