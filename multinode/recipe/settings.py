@@ -230,7 +230,8 @@ def remembered(
 
 def stored_values(stored: dict[str, Any], known: dict[str, parsing.Option]) -> dict[str, Any]:
     """Those flags of a flags.json that are known, in their own types."""
-    values = {name: value for name, value in stored.items() if name in known}
+    values = {name: one.about["before"] for name, one in known.items() if stored and "before" in one.about}
+    values |= {name: value for name, value in stored.items() if name in known}
     return {
         name: Path(value) if known[name].kind is Path and value else value for name, value in values.items()
     }

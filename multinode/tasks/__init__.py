@@ -14,7 +14,10 @@ if TYPE_CHECKING:  # --help must not wait for torch
 
 
 def flag(default: Any, help: str, **limits: Any) -> Any:
-    """A dataclass field with a line of help, and any of the limits at_least, at_most, above and below."""
+    """A dataclass field with a line of help, and any of the limits at_least, at_most, above and below.
+
+    `before` is its value for a run that was stored before the flag existed.
+    """
     return field(default=default, metadata={"help": help, **limits})
 
 
@@ -95,6 +98,11 @@ class Task:
     def reads_differently(self, stored: dict[str, Any]) -> str | None:
         """For a run that has no record of its data: why it may have trained on other samples than today's."""
         return None
+
+    @classmethod
+    def exports_plain_weights(cls, stored: dict[str, Any]) -> bool:
+        """Whether export() only writes the state_dict of this stored run, so that no task need be made."""
+        return not defines(cls, "export")
 
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
         """Write the trained weights for `multinode export`, and return where they went."""
