@@ -30,7 +30,7 @@ def main() -> None:
     plot.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     plot.add_argument("--output", "-o", type=Path, default=Path("curves.png"), help="default: curves.png")
 
-    export = tool("export", "write a run's newest weights for use without this project")
+    export = tool("export", "write a run's best or newest weights for use without this project")
     export.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
     export.add_argument(
         "--output", "-o", type=Path, help="a .safetensors file or a folder (default: in the run)"
@@ -63,6 +63,8 @@ def main() -> None:
         "--tokenizer", default="openai-community/gpt2", help="a name on the Hub, or a folder"
     )
     tokenize.add_argument("--text_field", default="text", help="the column (default: text)")
+    tokenize.add_argument("--quotes", choices=["true", "false"], help="whether they enclose CSV or TSV cells")
+    tokenize.add_argument("--max_skipped", type=float, help="the share of a file's rows that may be unusable")
     tokenize.add_argument("--shard_mb", type=float, default=256, help="of text for each shard (default: 256)")
 
     known, rest = parser.parse_known_args()
