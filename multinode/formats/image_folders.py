@@ -2,15 +2,24 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from multinode.errors import InputError
 from multinode.formats import cache, listing
-from multinode.formats.sources import SPLITS
+from multinode.formats.splits import SPLITS
 
 BACKGROUND = (128, 128, 128)  # behind what is transparent; both black and white shapes show on it
+
+
+class Images(NamedTuple):
+    pixels: np.ndarray
+    labels: list[int]
+    classes: list[str]  # in the order of their labels
+    files: list[Path]
+    held_out: int  # so many of the last images are the validation split
 
 
 def split_folders(folder: Path) -> dict[str, Path]:
@@ -37,7 +46,7 @@ def classes_of(folder: Path) -> dict[Path, str]:
     return {file: file.relative_to(folder).parts[0] for file in files}
 
 
-def read_folders(data: Path, val_data: Path | None, size: int) -> tuple[np.ndarray, list[int], np.ndarray]:
+def read_folders(data: Path, val_data: Path | None, size: int) -> Images:
     """Classes are numbered in the order of their names. All pixels go into one file, which ranks map."""
     splits = split_folders(data)
     train = classes_of(splits.get("train", data))
@@ -61,7 +70,7 @@ def read_folders(data: Path, val_data: Path | None, size: int) -> tuple[np.ndarr
 
     pixels = np.memmap(cache.cached(files, f"images of {size}", write), np.uint8, mode="r")
     labels = [classes[name] for name in [*train.values(), *val.values()]]
-    return pixels.reshape(-1, size, size, 3), labels, np.arange(len(files)) >= len(train)
+    return Images(pixels.reshape(-1, size, size, 3), labels, list(classes), files, len(val))
 
 
 def decode(file: Path, size: int) -> bytes:

@@ -1,85 +1,159 @@
-"""Read the rows of JSON Lines, JSON, CSV, Parquet and Arrow files, and the text of all others."""
+"""Read the rows of JSON Lines, JSON, CSV, Parquet and Arrow files, and account for each."""
 
-import bz2
-import contextlib
-import csv
-import gzip
-import io
 import itertools
 import json
-import lzma
 import re
-import zlib
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from multinode.errors import InputError, need
-from multinode.files import checked_lines
-from multinode.formats import sources
+from multinode.formats import sources, spreadsheets, text_files
+from multinode.formats.tally import Tally
 
-PIECE = 2**20  # characters; a large text file comes in pieces of this size
-
-
-class Row(NamedTuple):
-    file: Path
-    number: int  # of its line, or in a binary file of its row
-    columns: dict[str, Any]
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.file}:{self.number}: {problem}")
-
-    def text(self, column: str) -> str:
-        value = self.columns.get(column)
-        if not isinstance(value, str):
-            found = f"It has {', '.join(map(str, self.columns))}; --text_field names another column."
-            raise self.error(f'expected text in "{column}". ' + ("" if column in self.columns else found))
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise self.error(f'"{column}" has half of a surrogate pair, which is no character') from None
-        return value
+T = TypeVar("T")
+Columns = dict[str, Any]
+Row = tuple[int, Columns]  # with the number of its line, or in a binary file of its row
+Names = tuple[str, ...]
+BLANK = "the row is empty"
 
 
-@contextlib.contextmanager
-def unpacked(file: Path) -> Iterator[Any]:
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-    # Not the zstandard package, which takes a file that is cut short for a whole one.
-    openers[".zst"] = lambda path, _: need("pyarrow", str(file)).input_stream(str(path), "zstd")
-    try:
-        with openers.get(file.suffix.lower(), open)(file, "rb") as opened:
-            yield opened
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
+class Reading(NamedTuple):
+    """How a task wants its rows read."""
+
+    names: Names  # the columns that it knows, first the one with the text
+    quotes: bool | None = None
+    max_skipped: float | None = None
 
 
-def lines(file: Path) -> Iterator[str]:
-    with unpacked(file) as opened:
-        yield from checked_lines(io.TextIOWrapper(opened, "utf-8-sig", "surrogateescape"), file)
+class Unusable(Exception):
+    """A row cannot be trained on. The message is the reason, worded alike for all rows that have it."""
 
 
-def compressed(file: Path) -> bool:
-    return file.suffix.lower() in sources.COMPRESSED
+class Blank(Unusable):
+    """Nothing is lost with this row, so there may be any number of them, as in WikiText."""
 
 
-def read(file: Path) -> Iterator[Row]:
+class Refused(Unusable):
+    """The row is good, but cannot be trained on whole. It stops the job, unless --max_skipped is given."""
+
+
+def read(file: Path, reading: Reading, tally: Tally) -> Iterator[Row]:
     suffix = sources.suffix(file)
     if suffix in (".parquet", ".arrow", ".feather"):
         return table_rows(file)
     if suffix in (".csv", ".tsv"):
-        return csv_rows(file)
-    first = next((line for line in lines(file) if line.strip()), "")
-    return (
-        array_rows(file)
-        if first.lstrip().startswith("[") and suffix == ".json"
-        else json_lines(file, lines(file))
-    )
+        return spreadsheets.read(file, reading.names, reading.quotes, tally)
+    return array_rows(file) if is_array(file) else json_lines(file, text_files.lines(file))
+
+
+def is_array(file: Path) -> bool:
+    return next(text_files.blocks(file), "").lstrip().startswith("[")
+
+
+def usable(
+    file: Path, rows: Iterable[Row], reading: Reading, tally: Tally, convert: Callable[[Row], tuple[T, Names]]
+) -> Iterator[T]:
+    """What `convert` makes of each row. It also returns the columns that it has used, or raises Unusable."""
+    layouts: Counter[tuple[Names, Names]] = Counter()
+    keys: Names = ()
+    renamed, skipped, blank, first = None, 0, 0, ""
+    for row in rows:
+        if (found := tuple(row[1])) != keys:
+            keys, renamed = found, known_spelling(found, reading.names)
+        if renamed:
+            row = row[0], dict(zip(renamed, row[1].values(), strict=True))
+        try:
+            value, used = convert(row)
+        except Unusable as reason:
+            if isinstance(reason, Refused) and reading.max_skipped is None:
+                raise InputError(
+                    f"{file}:{row[0]}: {reason}. To leave such rows out, pass the share that may go, as in "
+                    "--max_skipped=0.1."
+                ) from None
+            tally.skip(str(reason), f"{file.name}:{row[0]}")
+            if isinstance(reason, Blank):
+                blank += 1
+            else:
+                skipped, first = skipped + 1, first or f"{file}:{row[0]}: {reason}"
+        else:
+            layouts[renamed or keys, used] += 1
+            yield value
+
+    total = layouts.total() + skipped
+    tally.rows += total + blank
+    for (keys, used), times in layouts.items():
+        for name in (name for name in keys if name not in used):
+            tally.unused[name] = tally.unused.get(name, 0) + times
+    # By default a tenth may go, and up to five rows of a small file.
+    most = max(total / 10, min(5, total / 4)) if reading.max_skipped is None else reading.max_skipped * total
+    if skipped > most:
+        allow = f" To train on the others, pass --max_skipped={-(-100 * skipped // total) / 100:g}."
+        raise InputError(
+            f"{first}. In all, {skipped:,} of this file's {total:,} rows cannot be used."
+            + (allow if skipped < total else "")
+        )
+
+
+def known_spelling(keys: Names, names: Names) -> Names | None:
+    """The keys with "Text" spelt as "text", and so on. None if they need no change."""
+    missing = {name.lower(): name for name in names if name not in keys}
+    spelt = tuple(missing.pop(key.strip().lower(), key) for key in keys)
+    return spelt if spelt != keys else None
+
+
+def text_of(columns: Columns, name: str) -> str:
+    value = columns.get(name)
+    if isinstance(value, str) and value:
+        return whole_characters(value, name)
+    if name not in columns:
+        found = ", ".join(itertools.islice(columns, 12)) or "no columns"
+        raise Unusable(f'expected text in "{name}". It has {found}; --text_field names another column')
+    if value == "" and not any(columns.values()):
+        raise Blank(BLANK)
+    if value in (None, ""):
+        raise Unusable(f'"{name}" is {"empty" if value == "" else "null"}')
+    raise Unusable(f'expected text in "{name}", which holds a value of the type {type(value).__name__}')
+
+
+def whole_characters(text: str, name: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Unusable(f'"{name}" has half of a surrogate pair, which is no character') from None
+    return text
+
+
+def texts(file: Path, rows: Iterable[Row], reading: Reading, tally: Tally) -> Iterator[str]:
+    """The text of each row that has one."""
+    name, used = reading.names[0], reading.names[:1]
+    return usable(file, rows, reading, tally, lambda row: (text_of(row[1], name), used))
+
+
+def tabular(files: list[Path], reading: Reading, tally: Tally) -> set[Path]:
+    """The files to read as rows. Among many text files, a stray package.json is text too."""
+    found = {file for file in files if sources.kind(file) == "rows"}
+    if len(found) <= len(files) / 4:
+        for file in sorted(found):
+            if sources.suffix(file) in (".json", ".csv", ".tsv") and not has_known_column(file, reading):
+                tally.note("Tables among text files that lack the column, and are read as text", file.name)
+                found.remove(file)
+    return found
+
+
+def has_known_column(file: Path, reading: Reading) -> bool:
+    try:
+        _, columns = next(read(file, reading, Tally()), (0, {}))
+    except InputError:
+        return False
+    return not {key.lower() for key in columns}.isdisjoint(name.lower() for name in reading.names)
 
 
 def json_lines(file: Path, text: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(text, 1):
         try:
-            if line.strip():
+            if not line.isspace():
                 yield json_row(file, number, json.loads(line))
         except json.JSONDecodeError as error:
             raise InputError(f"{file}:{number}: {error.msg}. JSON Lines has one object per line.") from None
@@ -90,102 +164,59 @@ def json_lines(file: Path, text: Iterable[str]) -> Iterator[Row]:
 def json_row(file: Path, number: int, value: Any) -> Row:
     if not isinstance(value, dict):
         raise InputError(f'{file}:{number}: expected an object such as {{"text": "some text"}}')
-    return Row(file, number, value)
+    return number, value
 
 
 def array_rows(file: Path) -> Iterator[Row]:
-    """One item after another, so that each knows its line."""
-    text, decoder, space = "".join(lines(file)), json.JSONDecoder(), re.compile(r"\s*,?\s*")
-    end, start, number = text.index("[") + 1, 0, 1
+    """One item after another, so that each knows its line and the file need not fit in memory."""
+    blocks, decoder, gap = text_files.blocks(file), json.JSONDecoder(), re.compile(r"[\s,]*")
+    text = next(blocks)
+    counted, end, number = 0, text.index("[") + 1, 1
     while True:
-        before, start = start, space.match(text, end).end()  # type: ignore[union-attr]
-        number += text.count("\n", before, start)
-        if text.startswith("]", start) and not text[start + 1 :].strip():
+        start = gap.match(text, end).end()  # type: ignore[union-attr]
+        number, counted = number + text.count("\n", counted, start), start
+        if text.startswith("]", start):
+            if text[start + 1 :].strip() or any(block.strip() for block in blocks):
+                raise InputError(f"{file}:{number}: expected one JSON array, or one object on each line")
             return
         try:
             value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", "nested too deeply")
-            raise InputError(
-                f"{file}:{getattr(error, 'lineno', number)}: not a JSON array: {problem}"
-            ) from None
-        yield json_row(file, number, value)
-
-
-def csv_rows(file: Path) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)
-    header = next((line for line in lines(file) if line.strip()), "")
-    delimiter = max("\t,;" if sources.suffix(file) == ".tsv" else ",;\t", key=header.count)
-    reader, names, number = csv.reader(lines(file), delimiter=delimiter, strict=True), None, 1
-    try:
-        for values in reader:
-            if not "".join(values).strip():
-                pass
-            elif names is None:
-                names = [name.strip() for name in values]
-                if twice := [name for name in names if name and names.count(name) > 1]:
-                    raise csv.Error(f"two columns are named {twice[0]}")
-            elif any(values[len(names) :]) or len(values) < len([name for name in names if name]):
-                raise csv.Error(f"this row has {len(values)} columns, and the header has {len(names)}")
-            else:
-                yield Row(file, number, dict(zip(names, values, strict=False)))
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{file}:{number}: {error}. The first line must name the columns, and text with a {delimiter!r} "
-            "or a quote needs quotes around it."
-        ) from None
+        except json.JSONDecodeError as error:
+            # The item may only be cut off by the end of what has been read.
+            cut_off = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+            if not (cut_off and (more := next(blocks, ""))):
+                number += text.count("\n", start, error.pos)
+                raise InputError(f"{file}:{number}: not a JSON array: {error.msg}") from None
+            text, counted, end = text[start:] + more, 0, 0
+        except (RecursionError, ValueError):
+            raise InputError(f"{file}:{number}: nested too deeply, or a number is too long") from None
+        else:
+            yield json_row(file, number, value)
 
 
 def table_rows(file: Path, groups: range | None = None) -> Iterator[Row]:
     """`groups` chooses among the row groups of a Parquet file."""
     arrow, parquet = need("pyarrow", str(file)), need("pyarrow.parquet", str(file))
-    number = itertools.count(1)
+    first = 1
     try:
-        if compressed(file):  # these formats need to seek
-            with unpacked(file) as opened:
+        if text_files.compressed(file):  # these formats need to seek
+            with text_files.unpacked(file) as opened:
                 source = arrow.BufferReader(opened.read())
         else:
             source = arrow.OSFile(str(file))
         if sources.suffix(file) == ".parquet":
             table = parquet.ParquetFile(source)
             before = range(groups.start if groups else 0)
-            number = itertools.count(1 + sum(table.metadata.row_group(group).num_rows for group in before))
-            batches = table.iter_batches(1024, row_groups=groups and list(groups))
+            first += sum(table.metadata.row_group(group).num_rows for group in before)
+            chosen = groups or range(table.num_row_groups)
+            # One group at a time, since pyarrow holds on to all that one call has read.
+            batches: Any = (batch for n in chosen for batch in table.iter_batches(1024, row_groups=[n]))
         elif source.read_at(6, 0) == b"ARROW1":
             table = arrow.ipc.open_file(source)
             batches = map(table.get_batch, range(table.num_record_batches))
         else:  # as `datasets` writes it
             source.seek(0)
             batches = arrow.ipc.open_stream(source)
-        for batch in batches:
-            yield from (Row(file, next(number), columns) for columns in batch.to_pylist())
+        yield from enumerate((columns for batch in batches for columns in batch.to_pylist()), first)
     except (OSError, EOFError, arrow.ArrowException) as error:
         raise InputError(f"cannot read {file}: {error}. In a git clone, run `git lfs pull` first.") from None
-
-
-def text_pieces(text: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """A file's lines in pieces, each with whether it is the last."""
-    kept: list[str] = []
-    size = 0
-    for line in text:
-        if size > PIECE:
-            yield "".join(kept), False
-            kept, size = [], 0
-        kept.append(line)
-        size += len(line)
-    if kept:
-        yield "".join(kept), True
-
-
-def tabular(files: list[Path], column: str) -> set[Path]:
-    """The files to read as rows. Among many text files, a stray package.json is text too."""
-    found = {file for file in files if sources.kind(file) == "rows"}
-    if len(found) <= len(files) / 4:
-        for file in sorted(found):
-            try:
-                next(read(file), Row(file, 0, {})).text(column)
-            except InputError:
-                if sources.suffix(file) in (".json", ".csv", ".tsv"):
-                    found.remove(file)
-    return found

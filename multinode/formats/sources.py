@@ -7,18 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from multinode.errors import InputError
-from multinode.formats import hub, listing
+from multinode.formats import hub, listing, splits
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 KINDS = dict.fromkeys(
     [".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather"], "rows"
 )
 KINDS |= {".bin": "tokens", ".npy": "tokens"}
-SPLITS = {
-    "train": "train|training",
-    "val": "val|valid|validation|dev",
-    "test": "test|testing|eval|evaluation",
-}
 # A dataset's card and bookkeeping, which are not its data.
 ABOUT = r"(readme|license|citation)(\.\w+)?|(state|dataset_\w+)\.json|cache-\w+\.arrow|.*\.(md|py|idx)"
 
@@ -28,17 +23,24 @@ class Source(NamedTuple):
     weight: float | None
     train: list[Path]
     val: list[Path]  # empty if the data has no split for that
-    left_out: list[Path]
+    left_out: dict[Path, str]  # with the reason
+    by_names: bool = False  # whether the files' names have decided their splits
 
-    def describe(self) -> str:
-        """Empty if every file is trained on."""
-        parts = {"training on": self.train, "validating on": self.val, "leaving out": self.left_out}
-        listed = [
-            f"{verb} {files[0].name}" + (f" and {len(files) - 1} more" if len(files) > 1 else "")
-            for verb, files in parts.items()
-            if files
-        ]
-        return f"{self.name}: {', '.join(listed)}." if len(listed) > 1 else ""
+    def describe(self) -> list[str]:
+        """Nothing for a single file."""
+        if len(self.train) + len(self.val) + len(self.left_out) < 2:
+            return []
+        validating = f", validating on {listed(self.val)}" if self.val else ""
+        lines = [f"{self.name}: training on {listed(self.train)}{validating}."]
+        for reason in dict.fromkeys(self.left_out.values()):
+            files = [file for file, why in self.left_out.items() if why == reason]
+            lines.append(f"  Leaving out {listed(files)}: {reason}.")
+        return lines
+
+
+def listed(files: list[Path], most: int = 5) -> str:
+    more = f" and {len(files) - most:,} more" if len(files) > most else ""
+    return ", ".join(file.name for file in files[:most]) + more
 
 
 def suffix(file: Path) -> str:
@@ -99,20 +101,20 @@ def matches(pattern: str) -> list[Path]:
 
 def resolve(data: Path | str | None) -> list[Source]:
     if not data:
-        return [Source("Python's source", None, listing.find_text(None), [], [])]
+        return [Source("Python's source", None, listing.find_text(None), [], {})]
     return [locate(name)._replace(name=name, weight=weight) for name, weight in parse(data)]
 
 
 def locate(name: str) -> Source:
     path = Path(name)
     if hub.knows(name):
-        splits = hub.files(name)
-        files = {file: split_of(split) for split, files in splits.items() for file in files}
-        return divide(files if len(splits) > 1 else dict.fromkeys(files, "train"), [], name)
+        given = hub.files(name)
+        files = {file: splits.mentioned(split) for split, files in given.items() for file in files}
+        return divide(files if len(given) > 1 else dict.fromkeys(files, "train"), {}, name)
     if not path.exists() and os.path.exists(f"{name}.idx"):  # Megatron's prefix
         path = Path(f"{name}.bin")
     if path.is_file():
-        return Source(name, None, listing.find_files(path), [], [])
+        return Source(name, None, listing.find_files(path), [], {})
     tops = [path] if os.path.lexists(path) else matches(name)
     found = list(dict.fromkeys(file for top in tops for file in listing.find_files(top)))
     root = path if path.is_dir() else Path(os.path.commonpath([top.parent for top in tops]))
@@ -120,33 +122,27 @@ def locate(name: str) -> Source:
     data = [file for file in found if not re.fullmatch(ABOUT, file.name, re.IGNORECASE)]
     tokens, rows = ([file for file in data if kind(file) == wanted] for wanted in ("tokens", "rows"))
     plain = [file for file in data if suffix(file) in (".txt", ".text", ".raw")]
-    named = {file: split_of(str(file.relative_to(root))) for file in tokens or data}
-    # In a folder of source code or of stories, "test" in a name is no split, and a README is text like any.
+    # In a folder of source code or of stories, a folder test/ is no split, and a README is text like any.
     is_dataset = tokens or len(rows) > len([file for file in found if file.suffix != ".md"]) / 4
-    is_dataset = is_dataset or (
-        "train" in named.values() and 2 * sum(bool(named[f]) for f in plain) > len(data)
-    )
+    if not is_dataset:
+        words = [splits.mentioned(str(file.relative_to(root))) for file in plain]
+        is_dataset = "train" in words and 2 * sum(map(bool, words)) > len(data)
     if not is_dataset:
         card = [file for file in found if file.name == "README.md" and hub.front_matter(file) and plain]
-        return Source(name, None, [file for file in found if file not in card], [], card)
-    if set(named.values()) <= {"val", "test"} or "train" not in named.values():
-        # With no training split, train on the files outside any split, or on all if there are none.
-        some = None in named.values()
-        named = {file: (split or "train") if some else "train" for file, split in named.items()}
-    return divide(named, [file for file in found if file not in named and file.suffix != ".idx"], name)
+        text = [file for file in found if file not in card]
+        return Source(name, None, text, [], dict.fromkeys(card, "a dataset's card"))
+    named = splits.of_files(tokens or data, root)
+    others = [file for file in found if file not in named and file.suffix != ".idx"]
+    reason = "no token file" if tokens else "a dataset's card, code or bookkeeping"
+    return divide(named, dict.fromkeys(others, reason), name)._replace(by_names=True)
 
 
-def split_of(name: str) -> str | None:
-    """The split that a path names first, by the words that Hugging Face's datasets knows."""
-    words = re.findall(r"[a-z]+", name.lower())
-    return next((split for word in words for split in SPLITS if re.fullmatch(SPLITS[split], word)), None)
-
-
-def divide(splits: dict[Path, str | None], left_out: list[Path], name: str) -> Source:
+def divide(named: dict[Path, str | None], left_out: dict[Path, str], name: str) -> Source:
     """The test split is never trained on. It validates if nothing else does."""
-    validating = "val" if "val" in splits.values() else "test"
-    train, val = ([file for file in splits if splits[file] == wanted] for wanted in ("train", validating))
+    validating = "val" if "val" in named.values() else "test"
+    train, val = ([file for file in named if named[file] == wanted] for wanted in ("train", validating))
     if not train:
         raise InputError(f"--data: {name} has no split to train on")
-    left_out = left_out + [file for file in splits if splits[file] not in ("train", validating)]
-    return Source(name, None, train, val, left_out)
+    reasons = {"test": "the test split", None: "outside the training and the validation split"}
+    others = {file: reasons[split] for file, split in named.items() if split not in ("train", validating)}
+    return Source(name, None, train, val, left_out | others)

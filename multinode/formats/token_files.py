@@ -1,4 +1,4 @@
-"""Files of tokens: raw, .npy, llm.c's and Megatron's. Each is described here, and memory-mapped later."""
+"""Files of tokens: raw, .npy, llm.c's and Megatron's. Each is described here, and read later."""
 
 import json
 import struct
@@ -23,7 +23,7 @@ class Shard(NamedTuple):
 
 def describe(file: Path, token_dtype: str | None) -> Shard:
     if file.suffix.lower() not in (".bin", ".npy"):
-        raise InputError(f"{file} cannot be memory-mapped: unpack it, and keep token files apart from text")
+        raise InputError(f"{file} cannot be read in parts: unpack it, and keep token files apart from text")
     size, index = file.stat().st_size, file.with_suffix(".idx")
     with file.open("rb") as opened:
         head = opened.read(2**16)

@@ -5,6 +5,20 @@ from typing import Any
 WINDOW, MARGIN = 2**18, 2**12  # characters
 
 
+def without_ends(text: str, begin: str | None, end: str | None) -> str:
+    """A text without the special tokens that will be put around it, so that each appears once."""
+    if begin and text.lstrip().startswith(begin):
+        text = text.lstrip().removeprefix(begin)
+    if end and text.rstrip().endswith(end):
+        text = text.rstrip().removesuffix(end)
+    return text
+
+
+def added_first(tokenizer: Any) -> str | None:
+    """The token that a Hugging Face tokenizer puts before every text, if it does."""
+    return tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else None
+
+
 def encode(tokenizer: Any, text: str) -> list[int]:
     """A Hugging Face tokenizer's ids for a text, which would take it 180 bytes per character in one call.
 

@@ -2,15 +2,18 @@
 
 import functools
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from multinode.errors import InputError
-from multinode.formats.image_folders import read_folders
+from multinode.formats import listing, sources
+from multinode.formats.image_folders import Images, read_folders
 from multinode.tasks import Task, flag
+from multinode.tasks.loading import overridden
 
 HELD_OUT = 5  # every fifth image validates, unless the data has a split for that
 
@@ -33,35 +36,61 @@ class ImagesTask(Task):
     image_size: int = flag(32, "a folder's images are cropped and scaled to a square this wide", at_least=4)
     width: int = flag(32, "channels of the first layer", at_least=1)
 
-    validation_split = cast(np.ndarray | None, None)  # for each of the pictures, whether it validates
-
     def prepare(self) -> None:
         self.datasets()  # decodes the images, so that a broken one shows now and not in an hour
 
     def datasets(self) -> tuple[Pictures, Pictures]:
-        pixels, labels = self.pictures
-        validates = self.validation_split
-        if validates is None or not validates.any():
-            validates = np.arange(len(labels)) % HELD_OUT == 0
+        pixels, labels, held_out = self.images.pixels, self.images.labels, self.images.held_out
+        numbers = np.arange(len(labels))
+        validates = numbers >= len(labels) - held_out if held_out else numbers % HELD_OUT == 0
         return Pictures(pixels, labels, ~validates), Pictures(pixels, labels, validates)
 
     @functools.cached_property
-    def pictures(self) -> tuple[np.ndarray, list[int]]:
-        """All pixels, and their labels."""
-        val_data = self.val_data
+    def images(self) -> Images:
         if self.data:
-            pixels, labels, self.validation_split = read_folders(self.data, val_data, self.image_size)
-            return pixels, labels
-        if val_data:
+            return read_folders(self.data, self.val_data, self.image_size)
+        if self.val_data:
             raise InputError("--val_data needs --data: the digits bring their own")
         return read_digits()
+
+    def classes(self) -> list[str] | None:
+        return None if overridden(self, "datasets") else self.images.classes
+
+    def data_files(self) -> list[Path]:
+        return self.images.files if self.classes() else []
+
+    def describe(self, model: Any, dry_run: bool) -> list[str]:
+        if not (self.data and self.classes()):
+            return []
+        classes, used = self.images.classes, set(self.images.files)
+        more = ", ..." if len(classes) > 10 else "."
+        lines = [
+            f"{len(self.images.labels):,} images of {len(classes):,} classes: {', '.join(classes[:10])}{more}"
+        ]
+        found = [
+            file for folder in (self.data, self.val_data) if folder for file in listing.find_files(folder)
+        ]
+        if others := [file for file in found if file not in used]:
+            lines.append(f"  Leaving out {sources.listed(others)}: no image, or in a split that is not used.")
+        return lines
+
+    def reads_differently(self, stored: dict[str, Any]) -> str | None:
+        if not (self.data and self.classes()) or not stored.get("legacy_data", True):
+            return None
+        if self.images.held_out:
+            return "the run knew no splits"
+        for file in self.images.files:
+            with Image.open(file) as image:
+                if image.has_transparency_data or image.mode in ("I", "F"):
+                    return f"the run gave {file} no background, or did not scale its values"
+        return None
 
     def build_model(self) -> nn.Module:
         def block(before: int, after: int) -> nn.Module:
             # GroupNorm, because BatchNorm would make the curve depend on how the batch is split.
             return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(1, after), nn.ReLU())
 
-        width, classes = self.width, max(self.pictures[1]) + 1
+        width, classes = self.width, len(self.images.classes)
         layers = [block(3, width), block(width, 2 * width), nn.MaxPool2d(2), block(2 * width, 2 * width)]
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * width, classes))
 
@@ -77,7 +106,7 @@ class ImagesTask(Task):
         return {"accuracy": (model(pictures).argmax(1) == labels).float().mean()}
 
 
-def read_digits() -> tuple[np.ndarray, list[int]]:
+def read_digits() -> Images:
     """UCI's handwritten digits, by E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
     try:
         from sklearn.datasets import load_digits  # slow to import, and a folder does not need it
@@ -85,4 +114,5 @@ def read_digits() -> tuple[np.ndarray, list[int]]:
         raise InputError("the digits come with scikit-learn: pip install scikit-learn") from None
 
     digits = load_digits()
-    return (digits.images * 255 / 16).astype(np.uint8)[..., None].repeat(3, axis=-1), digits.target.tolist()
+    pixels = (digits.images * 255 / 16).astype(np.uint8)[..., None].repeat(3, axis=-1)
+    return Images(pixels, digits.target.tolist(), list("0123456789"), [], 0)

@@ -20,7 +20,8 @@ import numpy as np
 
 from multinode.errors import InputError, need
 from multinode.files import checked_lines, replacing, writing
-from multinode.formats import rows, sources, token_files
+from multinode.formats import rows, sources, text_files, token_files, tokenizing
+from multinode.formats.tally import Tally
 
 PIECE = 2**14  # characters; a longer document is cut, so that all cores can work on it
 BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")  # where a cut changes no token
@@ -34,7 +35,18 @@ class Part(NamedTuple):
     span: range | None = None
 
 
-def main(data: str, out: Path, tokenizer: str, text_field: str, shard_mb: float) -> None:
+def main(
+    data: str,
+    out: Path,
+    tokenizer: str,
+    text_field: str,
+    shard_mb: float,
+    quotes: str | None = None,
+    max_skipped: float | None = None,
+) -> None:
+    if max_skipped is not None and not 0 <= max_skipped <= 1:
+        raise InputError("--max_skipped is a share, from 0 to 1")
+    reading = rows.Reading((text_field,), quotes == "true" if quotes else None, max_skipped)
     found = sources.resolve(data)
     if not shard_mb > 0 or any(source.weight for source in found):
         raise InputError(
@@ -46,7 +58,7 @@ def main(data: str, out: Path, tokenizer: str, text_field: str, shard_mb: float)
     files = splits["train"] + splits["val"]
     if not files or (ready := [file for file in files if sources.kind(file) == "tokens"]):
         raise InputError(f"{ready[0]} has tokens already" if files else f"{data} is empty")
-    size, tables = int(shard_mb * 2**20) or 1, rows.tabular(files, text_field)
+    size, tables = int(shard_mb * 2**20) or 1, rows.tabular(files, reading, listing := Tally())
     plan = {
         f"{split}_{number:05}.npy": parts
         for split in splits
@@ -57,7 +69,7 @@ def main(data: str, out: Path, tokenizer: str, text_field: str, shard_mb: float)
     encoder = Encoder(tokenizer)
     identity = [
         encoder.name,
-        text_field,
+        f"{text_field} {quotes}" if quotes else text_field,
         [(p.file.name, p.size, p.span) for parts in plan.values() for p in parts],
     ]
     about = {"tokenizer": encoder.name, "vocab_size": encoder.vocab_size, "shards": len(plan)}
@@ -67,7 +79,8 @@ def main(data: str, out: Path, tokenizer: str, text_field: str, shard_mb: float)
             raise InputError(
                 f"{file} is from other data, another tokenizer or other options. Choose another folder."
             )
-    print("".join(f"{words}\n" for source in found if (words := source.describe())), end="")
+    for line in [*(line for source in found for line in source.describe()), *listing.describe(data)]:
+        print(line)
 
     index, count = array_place()
     out.mkdir(parents=True, exist_ok=True)
@@ -75,14 +88,24 @@ def main(data: str, out: Path, tokenizer: str, text_field: str, shard_mb: float)
         if not (out / name).exists():
             for left in out.glob(f".{name}.*.partial"):  # by a job that was killed
                 left.unlink()
-            texts = (text for part in plan[name] for text in documents(part, text_field, part.file in tables))
-            print(f"{name}: {encoder.write(texts, out / name, about):,} tokens", flush=True)
+            tally, parts = Tally(), plan[name]
+            texts = (text for part in parts for text in documents(part, reading, tally, part.file in tables))
+            tokens = encoder.write(texts, out / name, about, mode_for([part.file for part in parts]))
+            print(f"{name}: {tokens:,} tokens", *tally.describe(name), sep="\n", flush=True)
     missing = sum(not (out / name).exists() for name in plan)
     print(
         f"{missing} of {len(plan)} shards are left to the other jobs of the array."
         if missing
         else f"Train with --data={out}"
     )
+
+
+def mode_for(files: list[Path]) -> int:
+    """Tokens give their text away, so a shard is open to no one whom the mode of a source shuts out."""
+    mode = 0o666
+    for file in files:
+        mode &= file.stat().st_mode | 0o622
+    return mode
 
 
 def array_place() -> tuple[int, int]:
@@ -99,8 +122,14 @@ def array_place() -> tuple[int, int]:
 
 def divide(file: Path, size: int, table: bool) -> list[Part]:
     total, suffix = file.stat().st_size, sources.suffix(file)
-    if total <= size or rows.compressed(file) or (table and suffix not in (".jsonl", ".ndjson", ".parquet")):
+    if (
+        total <= size
+        or text_files.compressed(file)
+        or (table and suffix not in (".jsonl", ".ndjson", ".parquet"))
+    ):
         return [Part(file, total)]  # these can be read only from their start
+    if table and suffix != ".parquet" and rows.is_array(file):
+        return [Part(file, total)]
     if suffix == ".parquet":
         groups = need("pyarrow.parquet", str(file)).ParquetFile(file).num_row_groups
         return [Part(file, total // groups, range(group, group + 1)) for group in range(groups)]
@@ -115,7 +144,9 @@ def grouped(parts: list[Part], size: int) -> Iterator[list[Part]]:
         yield [part for _, part in group]
 
 
-def documents(part: Part, column: str, table: bool) -> Iterator[tuple[str, bool, bool]]:
+def documents(
+    part: Part, reading: rows.Reading, tally: Tally, table: bool
+) -> Iterator[tuple[str, bool, bool]]:
     """Texts, each with whether it begins a document and whether it ends one."""
     file, span = part.file, part.span
     by_bytes = span and sources.suffix(file) != ".parquet"
@@ -124,19 +155,23 @@ def documents(part: Part, column: str, table: bool) -> Iterator[tuple[str, bool,
             if by_bytes:
                 found = rows.json_lines(file, lines_in(part))
             else:
-                found = rows.table_rows(file, span) if span else rows.read(file)
-            yield from ((text, True, True) for row in found if (text := row.text(column)))
+                found = rows.table_rows(file, span) if span else rows.read(file, reading, tally)
+            # In a part, lines are counted from its start.
+            name = Path(f"{file} from byte {span.start:,}") if span and by_bytes and span.start else file
+            yield from ((text, True, True) for text in rows.texts(name, found, reading, tally))
             return
         begins = not span or span.start == 0
-        for text, _ in rows.text_pieces(lines_in(part) if span else rows.lines(file)):
-            yield text, begins, False
+        at_end, ended = not span or span.stop >= file.stat().st_size, False
+        for text, last in text_files.pieces(lines_in(part) if span else text_files.lines(file)):
+            ended = last and at_end
+            yield text, begins, ended
             begins = False
-        if not span or span.stop >= file.stat().st_size:
+        if at_end and not ended:  # its last line began in the part before
             yield "", False, part.size > 0
     except InputError:
         # Its line was counted from the part's start. Reading the whole file fails with the right number.
         if by_bytes and span and span.start:
-            deque(documents(Part(file, part.size), column, table), maxlen=0)
+            deque(documents(Part(file, part.size), reading, Tally(), table), maxlen=0)
         raise
 
 
@@ -175,7 +210,8 @@ class Encoder:
             raise InputError(f"cannot load --tokenizer={name}: {problem}")
         if tokenizer.eos_token_id is None:
             raise InputError(f"--tokenizer={name} has no end-of-text token to put between documents")
-        self.begin = [tokenizer.bos_token_id] if tokenizer.encode("a")[0] == tokenizer.bos_token_id else []
+        self.first, self.last = tokenizing.added_first(tokenizer), tokenizer.eos_token
+        self.begin = [tokenizer.bos_token_id] if self.first else []
         self.end = [tokenizer.eos_token_id]
         self.backend, self.vocab_size = tokenizer.backend_tokenizer, len(tokenizer)
         self.backend.no_truncation()
@@ -183,14 +219,16 @@ class Encoder:
         self.dtype = "<u2" if self.vocab_size <= 2**16 else "<u4"
         self.batch = 2**19 * len(os.sched_getaffinity(0))  # characters
 
-    def write(self, texts: Iterator[tuple[str, bool, bool]], path: Path, about: dict[str, Any]) -> int:
+    def write(
+        self, texts: Iterator[tuple[str, bool, bool]], path: Path, about: dict[str, Any], mode: int
+    ) -> int:
         """The tokenizer works on all cores outside Python's lock, while this thread reads the next batch."""
         tokens = 0
         waiting: deque[Future[np.ndarray]] = deque()
         with (
             writing(path),
             replacing(path) as partial,
-            partial.open("wb") as file,
+            open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
             ThreadPoolExecutor(2) as pool,
         ):
             token_files.write_header(file, self.dtype, 0)
@@ -206,6 +244,7 @@ class Encoder:
     def batches(self, texts: Iterator[tuple[str, bool, bool]]) -> Iterator[list[tuple[str, bool, bool]]]:
         batch, size = [], 0
         for text, begins, ends in texts:
+            text = tokenizing.without_ends(text, self.first if begins else None, self.last if ends else None)
             start = 0
             while True:
                 cut = BETWEEN_WORDS.search(text, start + PIECE, start + 16 * PIECE)

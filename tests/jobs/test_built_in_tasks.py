@@ -11,7 +11,6 @@ from PIL import Image
 
 from multinode import InputError
 from multinode.formats import tokenizing
-from multinode.formats.rows import read as rows_of
 from multinode.tasks.gpt import GPTTask
 from multinode.tasks.images import ImagesTask
 
@@ -55,11 +54,12 @@ def test_a_bad_corpus_is_named(tmp_path, contents, message):
 def test_json_lines(tmp_path):
     path = tmp_path / "A.JSONL"
     path.write_bytes('\ufeff{"text": "a\u2028b"}\r\n\r\n{"text": "c"}\r\n'.encode())
-    assert [row.text("text") for row in rows_of(path)] == ["a\u2028b", "c"]
+    training, _ = GPTTask(data=path, val_data=path, seq_len=9).datasets()
+    assert bytes(training[0].tolist()).decode() == "a\u2028b\n\nc\n\n"
     for line in ('{"body": "c"}', '{"text": "c"'):
         path.write_text('{"text": "a"}\n\n' + line)
         with pytest.raises(InputError, match="A.JSONL:3: "):
-            [row.text("text") for row in rows_of(path)]
+            windows(path)
 
 
 @pytest.mark.quick

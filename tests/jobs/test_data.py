@@ -88,7 +88,7 @@ def test_every_format_gives_the_same_text(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "a.jsonl:2: .*surrogate"),
         ("a.json", '[\n{"text": "a"},\n\n{"text": 5}\n]', "a.json:4: expected text"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b', "a.json:3: not a JSON array"),
-        ("a.csv", 'text\n"two\nlines"\none, two\n', "a.csv:4: this row has 2 columns"),
+        ("a.csv", 'id,text\n1,"two\nlines"\n2,one, two\n', "a.csv:4: this row has 3 columns"),
         ("a.csv", b"text\nfine\nna\xefve\n", "a.csv:3: not UTF-8"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
@@ -117,7 +117,7 @@ def words_in(data, **flags):
 
 
 @quick
-def test_splits_are_respected_and_the_card_is_left_out(tmp_path, capsys):
+def test_splits_are_respected_and_the_card_is_left_out(tmp_path):
     write(
         tmp_path,
         {"README.md": "CARD " * 99, "data/train-00.jsonl": split("A"), "data/test.jsonl": split("C")},
@@ -125,7 +125,10 @@ def test_splits_are_respected_and_the_card_is_left_out(tmp_path, capsys):
     assert words_in(tmp_path) == words_in(f"{tmp_path}/data/*.jsonl") == [{"A"}, {"C"}]
     write(tmp_path, {"data/dev/0.jsonl.gz": split("B")})
     assert words_in(tmp_path) == [{"A"}, {"B"}]
-    assert "validating on 0.jsonl.gz, leaving out README.md and 1 more" in capsys.readouterr().out
+    plan = " ".join(GPTTask(data=tmp_path).describe(None, False))
+    assert all(
+        words in plan for words in ("validating on 0.jsonl.gz", "README.md: a", "test.jsonl: the test")
+    )
     assert words_in(tmp_path, val_data=tmp_path / "data/test.jsonl") == [{"A"}, {"C"}]
 
 
@@ -271,9 +274,12 @@ def test_tokenize_splits_over_an_array_and_goes_on_after_a_kill(shell, tool, tin
     wait_for(lambda: job.log)
     job.kill()
     job.wait()
+    (tmp_path / "text/val.jsonl.gz").chmod(0o600)
+    (tmp_path / "out/val_00000.npy").unlink(missing_ok=True)
     before = {file: file.stat().st_mtime_ns for file in tmp_path.glob("out/*.npy")}
     tool(*command).ok()
     assert all(file.stat().st_mtime_ns == time for file, time in before.items())
+    assert (tmp_path / "out/val_00000.npy").stat().st_mode & 0o777 == 0o600
 
     for name, texts in {"train": TEXTS * 80 + [book], "val": TEXTS}.items():
         found = np.concatenate([np.load(file) for file in sorted(tmp_path.glob(f"out/{name}_*.npy"))])

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 from multinode.errors import InputError, need
 from multinode.formats import hub, sources
+from multinode.formats.tally import Tally, read_tally
 from multinode.tasks import flag
-from multinode.tasks.gpt.parallel import ParallelGPT
+from multinode.tasks.hooks import PipelineParallel, TensorParallel
 from multinode.tasks.loading import overridden
 from multinode.tasks.text import TextTask
 
@@ -18,9 +19,26 @@ if TYPE_CHECKING:  # torch is imported inside the methods, so that --help does n
     from torch import Tensor, nn
 
 LLAMA_ONLY = ("kv_heads", "mlp_width", "rope_theta", "tie_embeddings")
+GPT2_PLAN = {
+    "tokens": "embedding",
+    "blocks.*.qkv": "stacked_qkv",
+    "blocks.*.attention_out": "rowwise",
+    "blocks.*.mlp_in": "colwise",
+    "blocks.*.mlp_out": "rowwise",
+    "head": "logits",
+}
+LLAMA_PLAN = {
+    "model.embed_tokens": "embedding",
+    **{f"model.layers.*.self_attn.{name}_proj": "colwise" for name in "qkv"},
+    "model.layers.*.self_attn.o_proj": "rowwise",
+    "model.layers.*.mlp.gate_proj": "colwise",
+    "model.layers.*.mlp.up_proj": "colwise",
+    "model.layers.*.mlp.down_proj": "rowwise",
+    "lm_head": "logits",
+}
 
 
-class GPTTask(TextTask, ParallelGPT):
+class GPTTask(TextTask, TensorParallel, PipelineParallel):
     architecture: Literal["gpt2", "llama"] = flag("gpt2", "llama has RMSNorm, rotary positions and SwiGLU")
     seq_len: int = flag(128, "tokens of context", at_least=1)
     layers: int = flag(4, "transformer blocks", at_least=1)
@@ -40,10 +58,9 @@ class GPTTask(TextTask, ParallelGPT):
         None, "the one that made the token files, for export; by default what they say"
     )
 
-    builds_ours = False  # a model that a subclass has changed may do more with its logits
-
     def __post_init__(self) -> None:
         super().__post_init__()
+        # A model that a subclass has changed may do more with its logits.
         self.builds_ours = not overridden(self, "build_model")
         if self.width % self.heads:
             raise InputError(f"--width={self.width} is not a multiple of --heads={self.heads}")
@@ -85,13 +102,10 @@ class GPTTask(TextTask, ParallelGPT):
     def prepare(self) -> None:
         from multinode.formats import token_files
 
-        found = self.find_sources()
-        if found and self.val_data:
-            found += sources.resolve(self.val_data)
         every, kinds = [], set()
-        for source in found:
+        for source in sources.resolve(self.data) + (sources.resolve(self.val_data) if self.val_data else []):
             kinds |= {sources.kind(file) == "tokens" for file in source.train + source.val}
-            files = [f for f in source.train + source.val + source.left_out if sources.kind(f) == "tokens"]
+            files = [f for f in [*source.train, *source.val, *source.left_out] if sources.kind(f) == "tokens"]
             described = [
                 token_files.describe(file, self.token_dtype)
                 for file in files
@@ -106,6 +120,25 @@ class GPTTask(TextTask, ParallelGPT):
         token_files.refuse_mixed(every)
         super().prepare()
 
+    def recipe(self) -> str:
+        return f"bytes {self.reading()}"
+
+    def convert(self, files: list[Path], out: BinaryIO) -> Tally:
+        from multinode.tasks.gpt import windows
+
+        return windows.write_bytes(files, self.reading(), out)
+
+    def differs_from_format_1(self) -> str | None:
+        """Those runs also knew a folder with train.bin and val.bin, and took both for raw uint16."""
+        from multinode.formats import token_files
+
+        files = self.data_files()
+        if [file.name.lower() for file in files] == ["train.bin", "val.bin"]:
+            shards = [token_files.describe(file, self.token_dtype) for file in files]
+            if all(shard.dtype == "<u2" and not shard.offset for shard in shards):
+                return None
+        return super().differs_from_format_1()
+
     def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
         from multinode.formats import token_files
         from multinode.tasks.gpt import windows
@@ -113,7 +146,8 @@ class GPTTask(TextTask, ParallelGPT):
         if files and sources.kind(files[0]) == "tokens":
             found = [token_files.describe(file, self.token_dtype) for file in files]
         else:
-            found = windows.text_bytes(files, self.text_field or "text")
+            copy = self.converted(files)
+            found = [token_files.Shard(copy, "u1", 0, read_tally(copy)[1])]
         first, last = windows.windows(found, name, hold_out, self.seq_len, self.vocab_size)
         return first, last
 
@@ -166,6 +200,36 @@ class GPTTask(TextTask, ParallelGPT):
         # As in the PaLM paper: 6 for each weight that multiplies, and attention's two products.
         looked_up = self.vocab_size * (not self.tie_embeddings) if self.builds_llama else self.seq_len
         return 6 * (parameters - looked_up * self.width) + 12 * self.layers * self.width * self.seq_len
+
+    def tensor_plan(self, model: Any) -> dict[str, Any]:
+        return LLAMA_PLAN if self.builds_llama else GPT2_PLAN
+
+    def tensor_divisors(self, model: Any) -> dict[str, int]:
+        return {"--heads": self.heads} | ({"--kv_heads": self.kv_heads} if self.kv_heads else {})
+
+    def pipeline_modules(self, model: Any) -> list[nn.Module]:
+        from multinode.tasks.gpt.model import Embeddings
+
+        if self.builds_llama:
+            return [model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head]
+        return [Embeddings(model), *model.blocks, model.norm, model.head]
+
+    def pipeline_input(self, batch: Tensor) -> Tensor:
+        return batch[:, :-1]
+
+    def pipeline_loss(self, output: Tensor, batch: Tensor) -> Tensor:
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(output.flatten(0, 1), batch[:, 1:].flatten())
+
+    def context_part(self, batch: Tensor, part: int, parts: int) -> Tensor:
+        """One part of each sequence, with the token after it as its last target."""
+        length = (batch.size(1) - 1) // parts
+        return batch[:, part * length : (part + 1) * length + 1].contiguous()
+
+    @classmethod
+    def exports_plain_weights(cls, stored: dict[str, Any]) -> bool:
+        return cls.export is GPTTask.export and stored.get("architecture") != "llama"
 
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
         """A Llama becomes a folder for from_pretrained."""

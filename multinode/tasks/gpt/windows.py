@@ -1,16 +1,20 @@
-"""The gpt task's data. Files are memory-mapped, so a rank reads only the windows that it trains on."""
+"""The gpt task's data. A rank reads only the windows that it trains on."""
 
 import bisect
 import codecs
 import functools
 import itertools
+import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
 
 from multinode.errors import InputError
-from multinode.formats import cache, rows
+from multinode.formats import rows, text_files
+from multinode.formats.tally import Tally
 from multinode.formats.token_files import Shard
 
 MOST_HELD_OUT = 10**7  # tokens of token files
@@ -22,6 +26,7 @@ class Windows:
     def __init__(self, shards: list[Shard], first: int, end: int, seq_len: int, vocab: int) -> None:
         self.shards, self.first, self.end, self.seq_len, self.vocab = shards, first, end, seq_len, vocab
         self.starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
+        self.versions = [version(shard.file.stat()) for shard in shards]
 
     def __len__(self) -> int:
         return max(0, (self.end - self.first - 1) // self.seq_len)
@@ -34,7 +39,14 @@ class Windows:
     def read(self, position: int, count: int) -> np.ndarray:
         number = bisect.bisect_right(self.starts, position) - 1
         shard, offset = self.shards[number], position - self.starts[number]
-        ids = mapped(*shard[:4])[offset : offset + count].astype(np.int64)
+        size, file = np.dtype(shard.dtype).itemsize, opened(shard.file, self.versions[number])
+        # Not a memory map, which kills the process with SIGBUS if the file has become shorter.
+        data = os.pread(file.fileno(), min(count, shard.tokens - offset) * size, shard.offset + offset * size)
+        if version(os.fstat(file.fileno())) != self.versions[number]:
+            raise InputError(
+                f"{shard.file} has changed while the job was reading it. Put it back, and resume."
+            )
+        ids = np.frombuffer(data, shard.dtype).astype(np.int64)
         if (unsigned := ids.view(np.uint64)).max() >= self.vocab:  # on a GPU, this is a "device-side assert"
             raise InputError(
                 f"{shard.file}: token {ids[unsigned.argmax()]} at position {offset + unsigned.argmax()} is "
@@ -43,14 +55,18 @@ class Windows:
         return ids if len(ids) == count else np.append(ids, self.read(position + len(ids), count - len(ids)))
 
 
-@functools.lru_cache(maxsize=256)  # each map holds a file open
-def mapped(file: Path, dtype: str, offset: int, tokens: int) -> np.ndarray:
-    return np.asarray(np.memmap(file, dtype, "r", offset, (tokens,)))
+@functools.lru_cache(maxsize=256)  # a process may hold only so many files open
+def opened(file: Path, version: tuple[int, int]) -> BinaryIO:
+    """`version` keeps a file apart from an earlier one of the same name."""
+    return file.open("rb", buffering=0)
+
+
+def version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 def windows(shards: list[Shard], name: str, hold_out: bool, seq_len: int, vocab: int) -> list[Windows]:
     """One set of all the tokens, or with `hold_out` a second of the last tenth."""
-    mapped.cache_clear()
     total = sum(shard.tokens for shard in shards)
     split = int(total * 0.9) if hold_out else total
     if shards and shards[0].dtype != "u1":
@@ -69,35 +85,24 @@ def windows(shards: list[Shard], name: str, hold_out: bool, seq_len: int, vocab:
     return sets
 
 
-def text_bytes(files: list[Path], column: str) -> list[Shard]:
-    """The text of each file as UTF-8."""
-    tables = rows.tabular(files, column)
-    plain = [document_bytes(file, column) if file in tables else plain_text(file) for file in files]
-    return [Shard(file, "u1", 0, file.stat().st_size) for file in plain]
+def write_bytes(files: list[Path], reading: rows.Reading, out: BinaryIO) -> Tally:
+    """The text of the files as UTF-8, with an empty line after each row of a table."""
+    tables = rows.tabular(files, reading, tally := Tally())
+    for file in files:
+        if file in tables:
+            texts = rows.texts(file, rows.read(file, reading, tally), reading, tally)
+            out.writelines(f"{text}\n\n".encode() for text in texts)
+        else:
+            out.writelines(block.encode() for block in plain_text(file))
+    return tally
 
 
-def document_bytes(file: Path, column: str) -> Path:
-    def write(copy: Path) -> None:
-        with copy.open("w", encoding="utf-8") as out:
-            out.writelines(f"{text}\n\n" for row in rows.read(file) if (text := row.text(column)))
-
-    return cache.cached([file], f"the column {column}", write)
-
-
-def plain_text(file: Path) -> Path:
-    """The file itself, or a cached copy that is unpacked and has no byte-order mark or Windows line ends."""
-    with file.open("rb") as opened:
-        head = opened.read(2**16)
-    if not rows.compressed(file):
-        if b"\0" in head:
-            raise InputError(
-                f"{file}:1: not UTF-8 text. Save it as UTF-8, or if it holds tokens, name it *.bin."
-            )
-        if not head.startswith(codecs.BOM_UTF8) and b"\r" not in head:
-            return file
-
-    def write(copy: Path) -> None:
-        with copy.open("w", encoding="utf-8") as out:
-            out.writelines(rows.lines(file))
-
-    return cache.cached([file], "plain text", write)
+def plain_text(file: Path) -> Iterator[str]:
+    """A file from Windows gets Unix line ends. In any other, a carriage return is text."""
+    if text_files.compressed(file):
+        return text_files.blocks(file)
+    with text_files.unpacked(file) as raw:
+        head = raw.read(2**16)
+    if b"\0" in head:
+        raise InputError(f"{text_files.not_utf8(file)} If it holds tokens, name it *.bin.")
+    return text_files.blocks(file, None if head.startswith(codecs.BOM_UTF8) or b"\r" in head else "")

@@ -1,0 +1,61 @@
+"""Which files of a folder are for training, for validation and for testing."""
+
+import re
+from pathlib import Path
+
+from multinode.errors import InputError
+
+SPLITS = {
+    "train": "train|training",
+    "val": "val|valid|validation|dev",
+    "test": "test|testing|eval|evaluation",
+}
+SPLIT_OF_WORD = {word: split for split, words in SPLITS.items() for word in words.split("|")}
+# What follows a split's name in that of a shard or of a format, as in train-00000-of-00002-a09b74b3.json.gz
+NUMBERING = r"(?<![a-z])([0-9a-f]{8,}|of|part|shard|chunk)(?![a-z])"
+SUFFIXES = r"(\.(txt|text|raw|tokens|jsonl?|ndjson|[ct]sv|parquet|arrow|feather|bin|npy|gz|bz2|xz|zst))+$"
+
+
+def mentioned(name: str) -> str | None:
+    """The first split that a name has a word for."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD), None)
+
+
+def readings(path: Path) -> list[tuple[str, tuple[str, ...]]]:
+    """Each split that a folder or the file may be named for, with the other words of that name."""
+    found = []
+    for name in path.parts:
+        words = re.findall("[a-z]+", re.sub(NUMBERING, "", re.sub(SUFFIXES, "", name.lower())))
+        for place, word in enumerate(words):
+            if word in SPLIT_OF_WORD:
+                found.append((SPLIT_OF_WORD[word], (*words[:place], *words[place + 1 :])))
+    return found
+
+
+def of_files(files: list[Path], root: Path) -> dict[Path, str | None]:
+    """A name gives a split if it says nothing else, as train-00001.parquet and val/ do.
+
+    So do names that differ only in their split, such as wiki_train.txt and wiki_test.txt. A word in
+    strength_training.txt does not.
+    """
+    possible = {file: readings(file.relative_to(root)) for file in files}
+    every = {reading for found in possible.values() for reading in found}
+    paired = {rest for split, rest in every if split != "train" and ("train", rest) in every}
+    named = {
+        file: next((split for split, rest in found if not rest or rest in paired), None)
+        for file, found in possible.items()
+    }
+    unnamed = [file for file in files if not named[file]]
+    training = [file for file in files if named[file] == "train"]
+    if training and ("train", ()) not in every:
+        for file in unnamed:
+            if file.suffix == training[0].suffix:
+                raise InputError(
+                    f"--data: {root} has splits, such as {training[0].name}, and {file.name} is in none of "
+                    "them. Name the files to train on, as in --data=a.jsonl,b.jsonl, and pass --val_data."
+                )
+    if training:
+        return named
+    # With no training split, train on the files outside any split, or on all if there are none.
+    return {file: (split or "train") if unnamed else "train" for file, split in named.items()}
