@@ -14,7 +14,7 @@ from multinode.strategies import tensor
 from multinode.strategies.layout import Layout
 from multinode.tasks import Task, defines
 from multinode.tasks.adapters import has_adapters
-from multinode.tasks.gpt.parallel import ParallelGPT
+from multinode.tasks.gpt import GPTTask
 from multinode.tasks.hooks import ExactMetrics, GlobalBatch, PipelineParallel, TensorParallel
 from multinode.tasks.loading import blame, overridden
 
@@ -128,7 +128,7 @@ def pipeline_blocks(task: Task, net: nn.Module) -> int:
 
 def context_sizes(task: Task) -> tuple[int, int]:
     """The heads and the length of a sequence."""
-    if not isinstance(task, ParallelGPT) or any(
+    if not isinstance(task, GPTTask) or any(
         overridden(task, name) for name in ("build_model", "loss", "tokens")
     ):
         raise InputError(
