@@ -1,6 +1,7 @@
 """Models with peft's adapters, whose frozen base need not be saved, nor be held in fp32."""
 
 import zlib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,3 +23,13 @@ def checksum(weight: Tensor) -> int:
     """Of a sample of a frozen weight, the same in fp32 and in bf16. It tells one base from another."""
     values = weight.detach().flatten()
     return zlib.crc32(values[:: max(1, len(values) // 1024)].bfloat16().float().cpu().numpy().tobytes())
+
+
+def merged(model: Any) -> Any:
+    """A peft model with its adapters folded into the weights."""
+    output: Any = getattr(model, "get_output_embeddings", lambda: None)()
+    if hasattr(output, "lora_A") and output.weight is model.get_input_embeddings().weight:
+        # Folding this adapter into a tied weight would change the embeddings too.
+        output.base_layer.weight = nn.Parameter(output.weight.clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()

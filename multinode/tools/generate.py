@@ -1,5 +1,6 @@
 """multinode generate: sample text from a language model's checkpoint, in one process."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from multinode.checkpoint import load
 from multinode.errors import InputError, need
 from multinode.tasks.gpt import GPTTask
 from multinode.tasks.text import TextTask
-from multinode.tools.stored import open_stored, rebuild, stored_task
+from multinode.tools.stored import open_stored, rebuild, stored_task, which_checkpoint
 
 
 def main(
@@ -28,15 +29,17 @@ def main(
     task: Any = stored_task(folder, stored, lambda kind: issubclass(kind, TextTask))
     if not isinstance(task, TextTask):
         raise InputError(f"generate needs a run of the gpt or the hf task, and {run} has {stored['task']}")
-    codec = load_tokenizer(task, tokenizer)
+    template = load_template(task, tokenizer)
+    codec = template and template.tokenizer
     if not codec and stored["vocab_size"] != 256:
         raise InputError("this run's token files do not name their tokenizer: pass --tokenizer")
     if chat and not (codec and codec.chat_template):
         raise InputError("--chat needs a tokenizer with a chat template")
+    if words := which_checkpoint(folder, stored, checkpoint):
+        print(words, file=sys.stderr)
     if chat:
-        prompt = codec.apply_chat_template(
-            [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
-        )
+        prompt = template.prompt([{"role": "user", "content": prompt}])
+    stops = template.stop_ids() if template else []
     ids = (
         codec.encode(prompt or "\n", add_special_tokens=not chat)
         if codec
@@ -54,16 +57,21 @@ def main(
         ids.append(
             int(candidates[torch.multinomial((best / (temperature or 1)).softmax(0), 1, generator=generator)])
         )
-        if codec and ids[-1] == codec.eos_token_id:
+        if ids[-1] in stops:
+            ids.pop()
             break
     shown = ids[start:] if chat else ids
     print(codec.decode(shown, skip_special_tokens=True) if codec else bytes(shown).decode(errors="replace"))
 
 
-def load_tokenizer(task: Any, name: str | None) -> Any:
-    """None for a model of bytes, which needs no transformers."""
+def load_template(task: Any, name: str | None) -> Any:
+    """The tokenizer with its chat template. None for a model of bytes, which needs no transformers."""
     if not name and not isinstance(task, GPTTask):
         task.fetch_if_missing()
-        return task.tokenizer()  # with the chat template that the run was trained on
-    name = name or task.tokenizer
-    return need("transformers", "generate").AutoTokenizer.from_pretrained(name) if name else None
+        return task.template  # the one that the run was trained on
+    if not (name := name or task.tokenizer):
+        return None
+    tokenizer = need("transformers", "generate").AutoTokenizer.from_pretrained(name)
+    from multinode.tasks.hf.template import Template
+
+    return Template(tokenizer, [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])

@@ -19,10 +19,31 @@ from multinode.tasks.weights import build_model
 
 
 def open_stored(run: Path) -> tuple[RunFolder, dict[str, Any], Path]:
-    """The folder, the flags and the checkpoint of a run, or of one of its checkpoints."""
+    """The folder, the flags and the checkpoint of a run, or of one of its checkpoints.
+
+    A run stands for its best checkpoint if it has kept one, and otherwise for its newest.
+    """
     is_checkpoint = (run / manifest.NAME).exists()
     folder = find_run(run.resolve().parent.parent if is_checkpoint else run)
-    return folder, folder.read(), load.locate_weights(run if is_checkpoint else folder.path)
+    stored, best = folder.read(), folder.checkpoints.path / "best"
+    source = run if is_checkpoint else best if best.exists() else folder.path
+    return folder, stored, load.locate_weights(source.resolve() if source.is_symlink() else source)
+
+
+def which_checkpoint(folder: RunFolder, stored: dict[str, Any], checkpoint: Path) -> str | None:
+    """A sentence if the checkpoint is the best, or if there should be a best one and is none."""
+    best, newest = (
+        folder.checkpoints.path / "best",
+        folder.checkpoints.at(max(folder.checkpoints.steps(), default=0)),
+    )
+    if best.resolve() == checkpoint.resolve():
+        words = f"Taking step {manifest.read(checkpoint)['step']}, the best by {stored.get('keep_best')}."
+        return (
+            words if newest.resolve() == checkpoint.resolve() else f"{words} For the newest, name {newest}."
+        )
+    if stored.get("keep_best") and not best.exists():
+        return f"Taking {checkpoint.name}, since the run has no {best}."
+    return None
 
 
 def stored_task(folder: RunFolder, stored: dict[str, Any], wanted: Callable[[type[Task]], bool]) -> Task:
@@ -44,11 +65,17 @@ def stored_task(folder: RunFolder, stored: dict[str, Any], wanted: Callable[[typ
 
 def rebuild(task: Task, stored: dict[str, Any], weights: dict[str, Tensor]) -> nn.Module:
     """The model with these weights, which may be only those of its adapters."""
+    net = untrained(task, stored)
+    net.load_state_dict(weights, strict="base" not in stored["run"])
+    return net
+
+
+def untrained(task: Task, stored: dict[str, Any]) -> nn.Module:
+    """The model as the run built it."""
     getattr(task, "fetch_if_missing", lambda: None)()
-    net = build_model(task, stored["seed"], whole=True)
+    net = build_model(task, stored["seed"])
     module = TaskModule(task, net, stored["seed"])
     module.materialize(torch.device("cpu"))
     if stored["run"].get("base", module.base_checksum) != module.base_checksum:
         raise InputError("the base model is not the one that this run's adapters were trained on")
-    net.load_state_dict(weights, strict="base" not in stored["run"])
     return net.eval()

@@ -1,5 +1,6 @@
 """The hf task on chats and with LoRA, against loops written on transformers and peft alone."""
 
+import itertools
 import json
 import re
 import shutil
@@ -10,6 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
+from chats import save
 from cluster import ONE_EACH
 from harness import FIVE, ROOT, SCRIPTS, TASKS, beyond, need, rows, sample
 from hypothesis import given
@@ -29,11 +31,6 @@ SUMS = [
 
 def chat(question, answer):
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-
-
-def save(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -82,19 +79,12 @@ def test_every_kind_of_row_trains_on_the_answers_alone(tiny_model, tmp_path):
     assert trained_text(HFTask(model=str(tiny_model), data=data, text_field="talk")) == ["b<end>d<end>"]
 
 
-def test_a_text_column_comes_before_a_chat_and_the_log_says_so(tiny_model, tmp_path, capsys):
-    data = save(
-        tmp_path / "a.jsonl", [{"instruction": "a", "output": "b", "messages": 3, "text": "a, b"}] * 2
-    )
-    (task := HFTask(model=str(tiny_model), data=data)).prepare()
-    assert trained_text(task) == [", b<end>"] and "pass --chat" in capsys.readouterr().out
-
-
-def test_cut_dropped_and_bad_chats_are_told(tiny_model, tmp_path, capsys):
+def test_cut_dropped_and_bad_chats_are_told(tiny_model, tmp_path):
     pairs = [("a", "b")] * 5 + [("a", "b " * 99)] * 2 + [("a " * 99, "b")]
     data = save(tmp_path / "a.jsonl", ({"messages": chat(*pair)} for pair in pairs))
-    HFTask(model=str(tiny_model), data=data, seq_len=64).prepare()
-    assert "Of 8 chats, 2 were cut to --seq_len=64, and 1 were dropped" in capsys.readouterr().out
+    (task := HFTask(model=str(tiny_model), data=data, seq_len=64)).prepare()
+    plan = " ".join(task.describe(task.build_model(), False))
+    assert "Of 8 chats, 2 were cut to --seq_len=64, and 1 were dropped" in plan
     for bad, message in [(chat("a", "b")[:1], "no answer"), ([{"role": "user"}], 'expected "messages"')]:
         save(data, [{"messages": chat("a", "b")}, {"messages": bad}])
         with pytest.raises(InputError, match=f"a.jsonl:2: .*{message}"):
@@ -113,7 +103,8 @@ def test_a_batch_survives_being_rebuilt_as_fsdp_does_on_cuda(tiny_model, chats):
 
 @given(st.lists(st.integers(1, 20), max_size=60))
 def test_packing_loses_nothing_and_leaves_no_two_rows_that_would_fit_in_one(lengths):
-    packed = packing.pack(np.array(lengths, int), 20)
+    samples, starts = packing.pack(np.array(lengths, int), 20)
+    packed = [samples[start:end].tolist() for start, end in itertools.pairwise(starts)]
     assert sorted(sum(packed, [])) == list(range(len(lengths)))
     sizes = sorted(sum(lengths[sample] for sample in row) for row in packed)
     assert max(sizes, default=0) <= 20 and (len(sizes) < 2 or sizes[0] + sizes[1] > 20)
@@ -131,7 +122,7 @@ EVERY = [(script, strategy) for strategy in [*FIVE, "deepspeed_stage_3"] for scr
 @pytest.mark.parametrize("rank", [beyond(0), 4])
 def test_packed_chats_keep_the_curve_across_a_resume(train, tuning, run, tiny_model, script, strategy, rank):
     flags = tuning | {"lora_rank": rank}
-    assert "samples are packed into" in train(script, 3, flags, strategy=strategy, stop_after=3).ok().log
+    train(script, 3, flags, strategy=strategy, stop_after=3).ok()
     assert all("lora_" in name for name in load.weights_in(run / "checkpoints/step_3")) == bool(rank)
     train(script, 2, AGAIN).ok()
     bare.follows(run, flags)
@@ -211,7 +202,8 @@ def test_a_real_model_learns_to_answer_through_sbatch(cluster, python, tool, run
     flags |= {"strategy": "fsdp", "accelerator": "cpu", "run_name": "run"}
     planned = python("vanilla", flags, "--dry_run").wait(600)
     need("cannot load --model" not in planned.log, f"{name} from the Hugging Face Hub")
-    assert "packed into 4 rows" in planned.ok().log  # so that each step has every chat
+    planned.ok()
+    assert len(HFTask(model=name, data=data, val_data=data, seq_len=128).datasets()[0]) == 4  # one step
     cluster.sbatch("vanilla", ONE_EACH, flags).wait(900).ok()  # the nodes have no internet
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

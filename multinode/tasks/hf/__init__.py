@@ -1,21 +1,26 @@
 """The hf task: fine-tune a Hugging Face causal language model on text or on chats, whole or with LoRA."""
 
+import contextlib
+import copy
 import functools
 import os
-import warnings
 import zlib
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from multinode.errors import InputError, need
 from multinode.formats import cache, rows, sources, tokenizing
+from multinode.formats.tally import Tally, read_tally
 from multinode.tasks import Task, chunked_loss, flag
-from multinode.tasks.hf import chat, packing, parallel, pretrained
+from multinode.tasks.adapters import has_adapters
+from multinode.tasks.hf import chat, lora, packing, parallel, pretrained, samples
+from multinode.tasks.hf.pretrained import Base
+from multinode.tasks.hf.template import PLAIN, Template
 from multinode.tasks.hooks import ExactMetrics, TensorParallel
 from multinode.tasks.loading import overridden
 from multinode.tasks.text import TextTask
@@ -32,8 +37,10 @@ class HFTask(TextTask, TensorParallel):
     seq_len: int = flag(
         256, "tokens in a row; longer text makes more rows, and a longer chat is cut", at_least=2
     )
-    text_field: str = flag("text", "the column to train on, which may hold text or messages")
-    chat: bool = flag(False, "train on a row's chat columns even if it also has a `text`")
+    text_field: str | None = flag(
+        None, "the column to train on, which may hold text or messages; by default a row's columns tell"
+    )
+    chat: bool | None = flag(None, "for rows that have both: train on the chat, and not on `text`")
     pack: bool | None = flag(
         None, "fill each row with several samples; by default for chats, and not for text"
     )
@@ -41,10 +48,16 @@ class HFTask(TextTask, TensorParallel):
     lora_alpha: float | None = flag(
         None, "the adapters are scaled by alpha / rank; by default 2 x rank", above=0
     )
+    lora_output: bool | None = flag(
+        None,
+        "an adapter on the output layer too; by default if the base never saw the token that ends an answer",
+        before=False,
+    )
+    own_output: bool = flag(
+        True, "keep an output layer that the model's files hold although its config ties it", before=False
+    )
 
     pretrained = True
-    preparing = False  # only prepare() reports on the data
-    places = cast(dict[str, tuple[str, str]] | None, None)  # where initialize() finds each tensor
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -59,8 +72,11 @@ class HFTask(TextTask, TensorParallel):
         self.unchanged = not changed and not isinstance(self, ExactMetrics)
         if os.path.isdir(folder := os.path.expanduser(self.model)):
             self.model = os.path.abspath(folder)  # so that the run resumes from anywhere
-        if self.lora_alpha and not self.lora_rank:
-            raise InputError("--lora_alpha applies only with --lora_rank")
+        for name in ("lora_alpha", "lora_output"):
+            if getattr(self, name) and not self.lora_rank:
+                raise InputError(f"--{name} applies only with --lora_rank")
+        if self.chat and self.text_field not in (None, "text"):
+            raise InputError("--chat and --text_field both say what to train on. Leave one of them out.")
 
     def prepare(self) -> None:
         """Download and tokenize. After this, no rank needs the network."""
@@ -68,9 +84,7 @@ class HFTask(TextTask, TensorParallel):
             need("peft", "--lora_rank")
         self.find_sources()
         self.fetch_if_missing()
-        self.preparing = True
         super().prepare()
-        self.preparing = False
 
     def fetch_if_missing(self) -> None:
         for local_files_only in (True, False):  # without internet, asking the Hub for news takes minutes
@@ -91,78 +105,142 @@ class HFTask(TextTask, TensorParallel):
             raise OSError("it has no tokenizer.")  # without its files, transformers makes an empty one
         if not pretrained.weight_files(self.model, local_files_only):
             AutoModelForCausalLM.from_pretrained(self.model, local_files_only=local_files_only)
+        if not local_files_only:
+            with contextlib.suppress(OSError):  # not every model has one
+                GenerationConfig.from_pretrained(self.model)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return AutoConfig.from_pretrained(self.model, local_files_only=True)
 
     def tokenizer(self) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(self.model, local_files_only=True)
-        tokenizer.chat_template = tokenizer.chat_template or chat.PLAIN_TEMPLATE
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = ("{{ bos_token }}" if tokenizing.added_first(tokenizer) else "") + PLAIN
         return tokenizer
 
-    def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
+    @functools.cached_property
+    def template(self) -> Template:
         tokenizer = self.tokenizer()
-        vocabulary = zlib.crc32(
-            repr([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template]).encode()
+        known = pretrained.generation_config(self.model, self.config).eos_token_id
+        ids = [tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])]
+        # A config may name an ordinary token, since its class has a default.
+        return Template(tokenizer, [id for id in ids if id in tokenizer.added_tokens_decoder])
+
+    def reading(self) -> rows.Reading:
+        reading = super().reading()
+        return reading._replace(names=tuple(dict.fromkeys([*reading.names, *chat.COLUMNS])))
+
+    @functools.cached_property
+    def tokenizer_checksum(self) -> int:
+        tokenizer = self.template.tokenizer
+        about = sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.special_tokens_map
+        return zlib.crc32(repr([*about, tokenizer.encode("A b"), self.template.stop_ids()]).encode())
+
+    def recipe(self) -> str:
+        return repr(
+            [self.model, self.tokenizer_checksum, self.reading(), self.text_field, self.chat, self.seq_len]
         )
-        recipe = f"samples {self.model} {vocabulary} {self.text_field} {self.seq_len}"
-        recipe += f" {self.chat}"
-        path = cache.cached(files, recipe, functools.partial(self.write_samples, files, tokenizer))
-        counts = packing.read_counts(path)
-        report = f"Of {counts.chats:,} chats, {counts.cut:,} were cut to --seq_len={self.seq_len}, and "
-        report += f"{counts.dropped:,} were dropped since no token of an answer fits."
-        if counts.samples < 1 + hold_out:
+
+    def convert(self, files: list[Path], out: BinaryIO) -> Tally:
+        prefer_chat = False if self.text_field and self.chat is None else self.chat
+        return samples.Converter(self.template, self.reading(), prefer_chat, self.seq_len, out).convert(files)
+
+    def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
+        tally = read_tally(path := self.converted(files))[0]
+        if (count := tally.counts["samples"]) < 1 + hold_out:
             raise InputError(
-                f"--data: {name} is {'too short' if counts.samples or counts.chats else 'empty'}: training "
-                f"and validation each need a sample. {report if counts.chats else ''}"
+                f"--data: {name} is {'too short' if count or tally.rows else 'empty'}: training and "
+                f"validation each need a sample, and it has {count}."
             )
-        pack = bool(counts.chats) if self.pack is None else self.pack
-        split = counts.samples * 9 // 10 if hold_out else counts.samples
-        if self.preparing:
-            self.mention_unused_chats(files)
-        parts = range(split), range(split, counts.samples)
-        first, last = (packing.Samples(path, part, self.seq_len if pack else None) for part in parts)
-        if self.preparing and pack:
+        if not overridden(self, "build_model"):  # which may make the embeddings larger
+            self.check_vocabulary(tally, self.config.get_text_config().vocab_size)
+        if self.packs(tally):
             self.check_packing()
-            report += f" {counts.samples:,} samples are packed into {len(first) + len(last):,} rows."
-        if self.preparing and counts.chats:
-            print(f"{files[0].name}{' and others' if len(files) > 1 else ''}: {report}", flush=True)
-        return first, last
+        split, size = count * 9 // 10 if hold_out else count, self.seq_len if self.packs(tally) else None
+        return packing.Samples(path, range(split), size), packing.Samples(path, range(split, count), size)
 
-    def write_samples(self, files: list[Path], tokenizer: Any, path: Path) -> None:
-        out, column = packing.Writer(path, self.seq_len), self.text_field or "text"
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        tables = rows.tabular(files, column)
-        for file in files:
-            if sources.kind(file) == "tokens":
-                raise InputError(f"{file} has tokens, which the gpt task takes. The hf task takes text.")
-            if file not in tables:
-                for text, whole in rows.text_pieces(rows.lines(file)):
-                    out.add_text(tokenizing.encode(tokenizer, text) + (end if whole else []))
-            else:
-                for row in rows.read(file):
-                    if found := chat.conversation(row, column, self.chat):
-                        out.add_chat(*chat.encode(tokenizer, row, *found))
-                    elif text := row.text(column):
-                        out.add_text(tokenizing.encode(tokenizer, text) + end)
-        out.close()
+    def packs(self, tally: Tally) -> bool:
+        return "chats" in tally.counts if self.pack is None else self.pack
 
-    def mention_unused_chats(self, files: list[Path]) -> None:
-        if self.text_field != "text" or self.chat:
-            return
-        for file in sorted(rows.tabular(files, "text"))[:1]:
-            row = next(rows.read(file), None)
-            if row and isinstance(row.columns.get("text"), str) and row.columns.keys() & chat.COLUMNS:
-                print(f"{file.name}: training on `text`. For the chat in its other columns, pass --chat.")
+    def check_vocabulary(self, tally: Tally, size: int) -> None:
+        if (largest := tally.counts["largest"]) >= size:
+            raise InputError(
+                f"the data has the token {self.template.tokenizer.convert_ids_to_tokens(largest)}, number "
+                f"{largest}, and {self.model} has embeddings for only {size} tokens. Call "
+                "model.resize_token_embeddings(len(tokenizer)) and save the model again."
+            )
 
     def check_packing(self) -> None:
         def check(path: Path) -> None:
-            if not pretrained.isolates_packed_samples(config):
+            if not pretrained.isolates_packed_samples(self.config):
                 raise InputError(f"{self.model} would let packed samples see each other. Pass --pack=false.")
-            path.touch()
 
-        config = AutoConfig.from_pretrained(self.model, local_files_only=True)
-        cache.cached([], f"packs {transformers.__version__} {config}", check)
+        with torch.random.fork_rng([]):  # only the rank that comes first builds a model here
+            cache.cached([], f"packs {transformers.__version__} {self.config}", check)
+
+    def describe(self, model: Any, dry_run: bool) -> list[str]:
+        lines, examples = super().describe(model, dry_run), dict[str, str]()
+        for path, name in self.copies().items():
+            tally = read_tally(path)[0]
+            if config := getattr(model, "config", None):  # a subclass may have built any model
+                self.check_vocabulary(tally, config.get_text_config().vocab_size)
+            lines += [f"{name}: {line}" for line in samples.describe(tally, self.seq_len)]
+            if self.packs(tally):
+                lines[-1] += f" The samples are packed into rows of {self.seq_len} tokens."
+            stored = packing.Samples(path, range(tally.counts["samples"]), None)
+            for kind, (number, place) in tally.examples.items():
+                if kind not in examples and len(examples) < (12 if dry_run else 1):
+                    text = samples.marked(
+                        self.template.tokenizer, stored[number][0], 1000 if dry_run else 300
+                    )
+                    examples[kind] = f"  {place} ({kind}): {text}"
+        if examples:
+            lines += ["The loss covers the tokens between these brackets:", *examples.values()]
+        if self.balances_experts:
+            lines.append(
+                "The training loss includes the term that balances the experts, and val_loss does not. That "
+                "term is over each batch, so the curve depends on --batch_size and on the number of ranks."
+            )
+        elif hasattr(self.config.get_text_config(), "output_router_logits"):
+            lines.append(
+                'No term of the loss balances the experts. For one, set "output_router_logits" to true in '
+                "the model's config.json."
+            )
+        return lines + (lora.describe(model) if has_adapters(model) else [])
+
+    def reads_differently(self, stored: dict[str, Any]) -> str | None:
+        if reason := super().reads_differently(stored):
+            return reason
+        if any("chats" in read_tally(path)[0].counts for path in self.copies()):
+            if self.template.tokenizer.chat_template == "{{ bos_token }}" + PLAIN:
+                return "chats now begin with the tokenizer's first token, as text does"
+            if not self.template.is_simple():
+                return "under this chat template, the loss now covers each answer up to its closing token"
+        return None
+
+    def always_was(self, sentence: str) -> bool:
+        kept = samples.NO_ANSWER_FITS, samples.UNREAD_KEY, chat.GREETING
+        return sentence.startswith(kept) or super().always_was(sentence)
+
+    def differs_from_format_1(self) -> str | None:
+        """Those runs also knew JSON Lines, if each row had a text."""
+        source, *others = sources.resolve(self.data)
+        tallies = [read_tally(path)[0] for path in self.copies()]
+        if any("chats" in tally.counts or tally.notes for tally in tallies):
+            return "the run took each row's text as it was"
+        known = all(file.suffix.lower() in (".jsonl", ".ndjson", ".json", ".txt") for file in source.train)
+        if known and not (others or source.val or source.left_out or self.val_data):
+            return None
+        return super().differs_from_format_1()
+
+    @property
+    def balances_experts(self) -> bool:
+        return bool(getattr(self.config.get_text_config(), "output_router_logits", False))
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        batch = packing.collate(samples)
+        # The term that balances the experts would count the padding.
+        batch = packing.collate(samples, 0 if self.balances_experts else self.seq_len)
         if self.unchanged:  # found here, since finding them on the GPU would make every step wait for it
             batch["trained"] = packing.trained_places(batch["labels"])
         return batch
@@ -170,43 +248,59 @@ class HFTask(TextTask, TensorParallel):
     def tokens(self, batch: dict[str, Tensor]) -> int:
         return int((batch["labels"][:, 1:] != packing.IGNORED).sum())
 
+    @functools.cached_property
+    def base(self) -> Base:
+        return pretrained.inspect(self.model, self.config, self.own_output)
+
     def build_model(self) -> nn.Module:
-        model, self.places = None, None
-        if torch.get_default_device().type == "meta":  # initialize() will load it in parts
-            model = pretrained.without_weights(AutoConfig.from_pretrained(self.model, local_files_only=True))
-            self.places = pretrained.locate(model, pretrained.weight_files(self.model))
+        in_parts = torch.get_default_device().type == "meta"
         with torch.device("cpu"):
-            if not self.places:
+            if in_parts and self.base.places:  # initialize() will load it
+                model = pretrained.without_weights(copy.deepcopy(self.base.config))
+            else:
                 model = AutoModelForCausalLM.from_pretrained(
-                    self.model, dtype=torch.float32, local_files_only=True
+                    self.model,
+                    config=copy.deepcopy(self.base.config),
+                    dtype=torch.float32,
+                    local_files_only=True,
                 )
-            assert model
-            if not (rank := self.lora_rank):
+            if not self.lora_rank:
                 return model
-            peft, alpha = need("peft", "--lora_rank"), self.lora_alpha or 2 * rank
-            config = peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
-            with warnings.catch_warnings(action="ignore"):  # that it has adapted to GPT-2's transposed layers
-                return peft.get_peft_model(model, config)
+            on_output = self.never_saw_closing_token(model) if self.lora_output is None else self.lora_output
+            return lora.add_adapters(model, self.lora_rank, self.lora_alpha or 2 * self.lora_rank, on_output)
+
+    def never_saw_closing_token(self, model: Any) -> bool:
+        output = model.get_output_embeddings().weight
+        if output.is_meta:
+            inputs, own = pretrained.embeddings(model, pretrained.weight_files(self.model))
+            output = inputs if own is None else own
+        token = self.template.tokenizer.convert_tokens_to_ids(self.template.answer_ending.token)
+        return token is not None and token < len(output) and lora.has_twin(output, token)
 
     def initialize(self, name: str, module: nn.Module) -> None:
         if isinstance(module, nn.Linear) and ".lora_A." in name:
             module.reset_parameters()
         elif isinstance(module, nn.Linear) and ".lora_B." in name:
             nn.init.zeros_(module.weight)  # so that training starts from the pretrained model
-        elif self.places:
-            pretrained.load(
-                name.removeprefix("base_model.model.").removesuffix(".base_layer"), module, self.places
-            )
+        elif self.base.places:
+            own_name = name.removeprefix("base_model.model.").replace(".base_layer", "")
+            pretrained.load(own_name, module, self.base.places)
 
     def loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
-        inputs = {name: values for name, values in batch.items() if name not in ("labels", "trained")}
-        if "trained" in batch and model.config.model_type in PLAIN_LOSS:
-            if chunked_loss.can_chunk(output := model.get_output_embeddings(), batch["labels"].device):
-                targets = batch["labels"].flatten().index_select(0, batch["trained"] + 1)
-                # The prompts and the padding never reach the output layer.
-                return chunked_loss.chunked_loss(
-                    output, lambda: model(**inputs, use_cache=False).logits, targets, batch["trained"]
-                )
+        inputs: dict[str, Any] = {name: batch[name] for name in batch if name not in ("labels", "trained")}
+        if self.balances_experts:
+            inputs["output_router_logits"] = model.training
+        output = model.get_output_embeddings() if "trained" in batch else None
+        if (
+            output
+            and model.config.model_type in PLAIN_LOSS
+            and chunked_loss.can_chunk(output, batch["labels"].device)
+        ):
+            targets = batch["labels"].flatten().index_select(0, batch["trained"] + 1)
+            # The prompts and the padding never reach the output layer.
+            return chunked_loss.chunked_loss(
+                output, lambda: model(**inputs, use_cache=False).logits, targets, batch["trained"]
+            )
         return model(**inputs, labels=batch["labels"], use_cache=False).loss
 
     def tensor_plan(self, model: Any) -> dict[str, Any]:
@@ -225,6 +319,11 @@ class HFTask(TextTask, TensorParallel):
         return self.export_model(model, path)
 
     def export_model(self, model: Any, path: Path) -> Path:
-        model.save_pretrained(path)
-        self.tokenizer().save_pretrained(path)
+        generation = pretrained.generation_config(self.model, self.config)
+        generation.eos_token_id = self.template.stop_ids() or None
+        # Adapters never change the embeddings, which peft would save beside one on the output layer.
+        ours = has_adapters(model) and not overridden(self, "build_model")
+        model.save_pretrained(path, **({"save_embedding_layers": False} if ours else {}))
+        generation.to_json_file(path / "generation_config.json")
+        self.template.tokenizer.save_pretrained(path)
         return path

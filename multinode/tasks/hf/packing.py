@@ -4,100 +4,121 @@ A token that is not trained on is stored as ~id, which is negative.
 """
 
 import bisect
-from collections.abc import Iterable
+from array import array
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from multinode.formats import cache
+from multinode.formats.tally import read_tally
+
 IGNORED = -100  # the label that transformers leaves out of the loss
-
-
-class Counts(NamedTuple):
-    samples: int
-    chats: int
-    cut: int
-    dropped: int
+WIDTH_STEP = 128  # cuDNN makes a new plan for attention, which is slow, for each width that it meets
 
 
 class Writer:
-    """The file has all tokens, then each sample's length, then the counts."""
+    """The file has all tokens, and then where each sample starts and the last one ends."""
 
-    def __init__(self, path: Path, seq_len: int) -> None:
-        self.file, self.seq_len = path.open("wb"), seq_len
-        self.lengths: list[int] = []
-        self.chats = self.cut = self.dropped = 0
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.starts = file, array("q", [0])
+        self.waiting: list[np.ndarray] = []
+        self.trained = self.largest = 0
 
-    def add(self, ids: Iterable[int]) -> None:
-        self.lengths.append(self.file.write(np.array(ids, "<i4").tobytes()) // 4)
+    def __len__(self) -> int:
+        return len(self.starts) - 1
 
-    def add_text(self, ids: list[int]) -> None:
-        # Samples overlap by one token, since a sample's first is not predicted.
-        for start in range(0, len(ids) - 1, self.seq_len - 1):
-            self.add(ids[start : start + self.seq_len])
+    def add(self, sample: np.ndarray) -> None:
+        self.starts.append(self.starts[-1] + len(sample))
+        self.waiting.append(sample)
+        if len(self.waiting) == 256:  # numpy is slow on one short sample at a time
+            self.flush()
 
-    def add_chat(self, ids: list[int], trained: list[bool]) -> None:
-        self.chats += 1
-        if not any(trained[1 : self.seq_len]):
-            self.dropped += 1
-            return
-        self.cut += len(ids) > self.seq_len
-        self.add([id if wanted else ~id for id, wanted in zip(ids[: self.seq_len], trained, strict=False)])
+    def flush(self) -> None:
+        stored = np.concatenate([np.empty(0, "<i4"), *self.waiting])
+        self.trained += int((stored >= 0).sum() - sum(sample[0] >= 0 for sample in self.waiting))
+        self.largest = max(self.largest, int(stored.max(initial=0)), ~int(stored.min(initial=-1)))
+        self.file.write(stored.tobytes())
+        self.waiting = []
 
-    def close(self) -> None:
-        counts = Counts(len(self.lengths), self.chats, self.cut, self.dropped)
-        with self.file:
-            self.file.write(np.array([*self.lengths, *counts], "<i4").tobytes())
-
-
-def read_counts(path: Path) -> Counts:
-    return Counts(*np.memmap(path, "<i4", "r")[-4:].tolist())
+    def close(self) -> dict[str, int]:
+        self.flush()
+        self.file.write(self.starts)
+        return {
+            "samples": len(self),
+            "tokens": self.starts[-1],
+            "trained": self.trained,
+            "largest": self.largest,
+        }
 
 
 class Samples:
     """An item is a list of samples that share a row. Without packing, it has one."""
 
     def __init__(self, path: Path, chosen: range, pack_into: int | None) -> None:
-        self.numbers = np.asarray(np.memmap(path, "<i4", "r"))
-        lengths = self.numbers[-4 - read_counts(path).samples : -4]
-        self.starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-        self.chosen = chosen
-        self.rows = pack(lengths[chosen.start : chosen.stop], pack_into) if pack_into else None
+        counts = read_tally(path)[0].counts
+        self.tokens = np.asarray(np.memmap(path, "<i4", "r", 0, (counts["tokens"],)))
+        starts = np.asarray(np.memmap(path, "<i8", "r", self.tokens.nbytes, (counts["samples"] + 1,)))
+        self.starts = starts[chosen.start : chosen.stop + 1]
+        self.rows = Rows(path, chosen, self.starts, pack_into) if pack_into else None
 
     def __len__(self) -> int:
-        return len(self.chosen if self.rows is None else self.rows)
+        return len(self.starts) - 1 if self.rows is None else len(self.rows.starts) - 1
 
     def __getitem__(self, index: int) -> list[np.ndarray]:
-        samples = [self.chosen[number] for number in ([index] if self.rows is None else self.rows[index])]
-        return [self.numbers[self.starts[sample] : self.starts[sample + 1]] for sample in samples]
+        index = range(len(self))[index]
+        samples = [index] if self.rows is None else self.rows.samples_of(index)
+        return [self.tokens[self.starts[sample] : self.starts[sample + 1]] for sample in samples]
 
 
-def pack(lengths: np.ndarray, size: int) -> list[list[int]]:
-    """Best fit, longest first: each sample goes to the fullest row that has room for it."""
-    rows: list[list[int]] = []
-    waiting: dict[int, list[list[int]]] = {}  # the rows that have so much room
+class Rows:
+    """Which samples share each row. It is worked out once, and all ranks map it."""
+
+    def __init__(self, path: Path, chosen: range, sample_starts: np.ndarray, size: int) -> None:
+        def write(file: Path) -> None:
+            with file.open("wb") as out:
+                out.writelines(part.astype("<i4").data for part in pack(np.diff(sample_starts), size))
+
+        numbers = np.asarray(np.memmap(cache.cached([], f"rows of {path.name} {chosen}", write), "<i4", "r"))
+        self.samples, self.starts = numbers[: len(chosen)], numbers[len(chosen) :]
+
+    def samples_of(self, row: int) -> list[int]:
+        return list(self.samples[self.starts[row] : self.starts[row + 1]])
+
+
+def pack(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Best fit, longest first: each sample goes to the fullest row that has room for it.
+
+    Returns the samples in the order of their rows, and where among them each row starts and the last ends.
+    """
+    order, rows, count = np.argsort(-lengths, kind="stable"), array("i"), 0
+    waiting: dict[int, array[int]] = {}  # the rows that have so much room
     rooms: list[int] = []  # its keys, in order
-    for sample in np.argsort(-lengths, kind="stable").tolist():
-        length = int(lengths[sample])
+    for length in map(int, lengths[order]):
         if (place := bisect.bisect_left(rooms, length)) == len(rooms):
-            rows.append(row := [])
-            room = size
+            row, room, count = count, size, count + 1
         else:
             row = waiting[room := rooms[place]].pop()
             if not waiting[room]:
                 del waiting[rooms.pop(place)]
-        row.append(sample)
+        rows.append(row)
         if (room := room - length) not in waiting:
             bisect.insort(rooms, room)
-        waiting.setdefault(room, []).append(row)
-    return rows
+            waiting[room] = array("i")
+        waiting[room].append(row)
+    row_of = np.asarray(rows)
+    return order[np.argsort(row_of, kind="stable")], np.append(0, np.bincount(row_of).cumsum())
 
 
-def collate(rows: list[Any]) -> dict[str, Tensor]:
-    """Padding comes after a row's tokens, which never look ahead. So it needs no attention mask."""
-    width = max(sum(map(len, row)) for row in rows)
+def collate(rows: list[Any], widest: int) -> dict[str, Tensor]:
+    """Padding comes after a row's tokens, which never look ahead. So it needs no attention mask.
+
+    The batch is padded to a round width, but no further than `widest`.
+    """
+    needed = max(sum(map(len, row)) for row in rows)
+    width = max(needed, min(-(-needed // WIDTH_STEP) * WIDTH_STEP, widest))
     stored, positions = np.full((len(rows), width), ~0), np.tile(np.arange(width), (len(rows), 1))
     for number, row in enumerate(rows):
         start = 0

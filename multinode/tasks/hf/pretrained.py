@@ -3,13 +3,32 @@
 import copy
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from torch import nn
-from transformers import AutoModelForCausalLM
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import cached_file
+
+Places = dict[str, tuple[str, str]]  # the file and the key of each tensor
+
+
+class Base(NamedTuple):
+    config: Any
+    places: Places | None  # None if the model can be loaded only whole
+
+
+def inspect(name: str, config: Any, own_output: bool) -> Base:
+    files, config = weight_files(name), copy.deepcopy(config)
+    model = without_weights(copy.deepcopy(config))
+    if own_output and model.get_input_embeddings().weight is model.get_output_embeddings().weight:
+        inputs, outputs = embeddings(model, files)
+        # As from_pretrained() does, believe the files and not the config.
+        if inputs is not None and outputs is not None and not torch.equal(inputs, outputs):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            model = without_weights(copy.deepcopy(config))
+    return Base(config, locate(model, files))
 
 
 def weight_files(model: str, local_files_only: bool = True) -> list[str]:
@@ -42,8 +61,34 @@ def without_weights(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
-def locate(model: Any, files: list[str]) -> dict[str, tuple[str, str]] | None:
-    """The file and the key of each tensor. None if transformers has to convert any while it loads."""
+def find_tensor(files: list[str], ending: str) -> Tensor | None:
+    """By its name, with or without that of the model in front."""
+    for file in files:
+        with safe_open(file, "pt") as opened:
+            for key in opened.offset_keys():
+                if f".{key}".endswith(f".{ending}"):
+                    tensor: Tensor = opened.get_tensor(key)
+                    return tensor
+    return None
+
+
+def embeddings(model: Any, files: list[str]) -> list[Tensor | None]:
+    """The saved weights of the input embeddings and of the output layer."""
+    names = {module: name for name, module in model.named_modules()}
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    prefix = f"{model.base_model_prefix}."
+    return [find_tensor(files, f"{names[layer].removeprefix(prefix)}.weight") for layer in layers]
+
+
+def generation_config(model: str, config: Any) -> Any:
+    try:
+        return GenerationConfig.from_pretrained(model, local_files_only=True)
+    except OSError:
+        return GenerationConfig.from_model_config(config)
+
+
+def locate(model: Any, files: list[str]) -> Places | None:
+    """None if transformers has to convert any tensor while it loads."""
     saved: dict[str, tuple[str, list[int]]] = {}
     for file in files:
         with safe_open(file, "pt") as opened:
@@ -58,7 +103,7 @@ def locate(model: Any, files: list[str]) -> dict[str, tuple[str, str]] | None:
     return {name: found[tensor] for name, tensor in tensors.items()}
 
 
-def load(name: str, module: nn.Module, places: dict[str, tuple[str, str]]) -> None:
+def load(name: str, module: nn.Module, places: Places) -> None:
     for own, tensor in [
         *module.named_parameters(name, recurse=False),
         *module.named_buffers(name, recurse=False),
