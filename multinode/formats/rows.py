@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -53,41 +52,56 @@ def is_array(file: Path) -> bool:
 
 
 def usable(
-    file: Path, rows: Iterable[Row], reading: Reading, tally: Tally, convert: Callable[[Row], tuple[T, Names]]
+    file: Path,
+    rows: Iterable[Row],
+    reading: Reading,
+    tally: Tally,
+    convert: Callable[[int, Columns], tuple[T, Names]],
 ) -> Iterator[T]:
     """What `convert` makes of each row. It also returns the columns that it has used, or raises Unusable."""
-    layouts: Counter[tuple[Names, Names]] = Counter()
     keys: Names = ()
-    renamed, skipped, blank, first = None, 0, 0, ""
-    for row in rows:
-        if (found := tuple(row[1])) != keys:
-            keys, renamed = found, known_spelling(found, reading.names)
+    used: Names = ()
+    renamed, alike, good, skipped, blank, first = None, 0, 0, 0, 0, ""
+
+    def count_unused() -> None:
+        """Once for each stretch of rows that are alike, which is much faster than for each row."""
+        for name in (name for name in renamed or keys if name not in used and alike):
+            tally.unused[name] = tally.unused.get(name, 0) + alike
+
+    for number, columns in rows:
+        if tuple(columns) != keys:
+            count_unused()
+            keys, renamed, alike = tuple(columns), known_spelling(tuple(columns), reading.names), 0
         if renamed:
-            row = row[0], dict(zip(renamed, row[1].values(), strict=True))
+            columns = dict(zip(renamed, columns.values(), strict=True))
         try:
-            value, used = convert(row)
+            value, names = convert(number, columns)
         except Unusable as reason:
             if isinstance(reason, Refused) and reading.max_skipped is None:
                 raise InputError(
-                    f"{file}:{row[0]}: {reason}. To leave such rows out, pass the share that may go, as in "
+                    f"{file}:{number}: {reason}. To leave such rows out, pass the share that may go, as in "
                     "--max_skipped=0.1."
                 ) from None
-            tally.skip(str(reason), f"{file.name}:{row[0]}")
+            tally.skip(str(reason), f"{file.name}:{number}")
             if isinstance(reason, Blank):
                 blank += 1
             else:
-                skipped, first = skipped + 1, first or f"{file}:{row[0]}: {reason}"
-        else:
-            layouts[renamed or keys, used] += 1
-            yield value
+                skipped, first = skipped + 1, first or f"{file}:{number}: {reason}"
+            continue
+        if names != used:
+            count_unused()
+            used, alike = names, 0
+        alike, good = alike + 1, good + 1
+        yield value
 
-    total = layouts.total() + skipped
-    tally.rows += total + blank
-    for (keys, used), times in layouts.items():
-        for name in (name for name in keys if name not in used):
-            tally.unused[name] = tally.unused.get(name, 0) + times
+    count_unused()
+    tally.rows += good + skipped + blank
+    refuse_many(skipped, good + skipped, first, reading.max_skipped)
+
+
+def refuse_many(skipped: int, total: int, first: str, share: float | None) -> None:
     # By default a tenth may go, and up to five rows of a small file.
-    most = max(total / 10, min(5, total / 4)) if reading.max_skipped is None else reading.max_skipped * total
+    most = max(total / 10, min(5, total / 4)) if share is None else share * total
     if skipped > most:
         allow = f" To train on the others, pass --max_skipped={-(-100 * skipped // total) / 100:g}."
         raise InputError(
@@ -128,7 +142,14 @@ def whole_characters(text: str, name: str) -> str:
 def texts(file: Path, rows: Iterable[Row], reading: Reading, tally: Tally) -> Iterator[str]:
     """The text of each row that has one."""
     name, used = reading.names[0], reading.names[:1]
-    return usable(file, rows, reading, tally, lambda row: (text_of(row[1], name), used))
+
+    def convert(number: int, columns: Columns) -> tuple[str, Names]:
+        text = columns.get(name)
+        if isinstance(text, str) and text and text.isascii():  # the usual row needs no more checks
+            return text, used
+        return text_of(columns, name), used
+
+    return usable(file, rows, reading, tally, convert)
 
 
 def tabular(files: list[Path], reading: Reading, tally: Tally) -> set[Path]:
@@ -151,10 +172,14 @@ def has_known_column(file: Path, reading: Reading) -> bool:
 
 
 def json_lines(file: Path, text: Iterable[str]) -> Iterator[Row]:
+    decode = json.JSONDecoder().raw_decode  # faster than json.loads() on short lines
     for number, line in enumerate(text, 1):
         try:
-            if not line.isspace():
-                yield json_row(file, number, json.loads(line))
+            if line := line.strip():
+                value, end = decode(line)
+                if end < len(line):
+                    raise json.JSONDecodeError("Extra data", line, end)
+                yield json_row(file, number, value)
         except json.JSONDecodeError as error:
             raise InputError(f"{file}:{number}: {error.msg}. JSON Lines has one object per line.") from None
         except (RecursionError, ValueError):
@@ -217,6 +242,8 @@ def table_rows(file: Path, groups: range | None = None) -> Iterator[Row]:
         else:  # as `datasets` writes it
             source.seek(0)
             batches = arrow.ipc.open_stream(source)
-        yield from enumerate((columns for batch in batches for columns in batch.to_pylist()), first)
+        for batch in batches:
+            yield from enumerate(batch.to_pylist(), first)
+            first += len(batch)
     except (OSError, EOFError, arrow.ArrowException) as error:
         raise InputError(f"cannot read {file}: {error}. In a git clone, run `git lfs pull` first.") from None

@@ -24,7 +24,6 @@ class Source(NamedTuple):
     train: list[Path]
     val: list[Path]  # empty if the data has no split for that
     left_out: dict[Path, str]  # with the reason
-    by_names: bool = False  # whether the files' names have decided their splits
 
     def describe(self) -> list[str]:
         """Nothing for a single file."""
@@ -125,8 +124,8 @@ def locate(name: str) -> Source:
     # In a folder of source code or of stories, a folder test/ is no split, and a README is text like any.
     is_dataset = tokens or len(rows) > len([file for file in found if file.suffix != ".md"]) / 4
     if not is_dataset:
-        words = [splits.mentioned(str(file.relative_to(root))) for file in plain]
-        is_dataset = "train" in words and 2 * sum(map(bool, words)) > len(data)
+        found_splits = list(splits.by_name(plain, root).values())
+        is_dataset = "train" in found_splits and 2 * sum(map(bool, found_splits)) > len(data)
     if not is_dataset:
         card = [file for file in found if file.name == "README.md" and hub.front_matter(file) and plain]
         text = [file for file in found if file not in card]
@@ -134,7 +133,7 @@ def locate(name: str) -> Source:
     named = splits.of_files(tokens or data, root)
     others = [file for file in found if file not in named and file.suffix != ".idx"]
     reason = "no token file" if tokens else "a dataset's card, code or bookkeeping"
-    return divide(named, dict.fromkeys(others, reason), name)._replace(by_names=True)
+    return divide(named, dict.fromkeys(others, reason), name)
 
 
 def divide(named: dict[Path, str | None], left_out: dict[Path, str], name: str) -> Source:

@@ -33,7 +33,7 @@ def readings(path: Path) -> list[tuple[str, tuple[str, ...]]]:
     return found
 
 
-def of_files(files: list[Path], root: Path) -> dict[Path, str | None]:
+def by_name(files: list[Path], root: Path) -> dict[Path, str | None]:
     """A name gives a split if it says nothing else, as train-00001.parquet and val/ do.
 
     So do names that differ only in their split, such as wiki_train.txt and wiki_test.txt. A word in
@@ -42,13 +42,18 @@ def of_files(files: list[Path], root: Path) -> dict[Path, str | None]:
     possible = {file: readings(file.relative_to(root)) for file in files}
     every = {reading for found in possible.values() for reading in found}
     paired = {rest for split, rest in every if split != "train" and ("train", rest) in every}
-    named = {
+    return {
         file: next((split for split, rest in found if not rest or rest in paired), None)
         for file, found in possible.items()
     }
+
+
+def of_files(files: list[Path], root: Path) -> dict[Path, str | None]:
+    """The split of each file of a dataset. None for one that lies beside the splits."""
+    named = by_name(files, root)
     unnamed = [file for file in files if not named[file]]
     training = [file for file in files if named[file] == "train"]
-    if training and ("train", ()) not in every:
+    if training and not any(("train", ()) in readings(file.relative_to(root)) for file in training):
         for file in unnamed:
             if file.suffix == training[0].suffix:
                 raise InputError(

@@ -29,8 +29,12 @@ def read(file: Path, names: Collection[str], quotes: bool | None, tally: Tally) 
         if line.replace(delimiter, "").strip():
             tally.note("Lines above the header, which are left out", f"{file.name}:{number}")
 
+    first = next(text, "")
+    if spaced := delimiter != "\t" and f"{delimiter} " in first:
+        tally.note("Files with a space after each delimiter, which is left out", file.name)
     quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
-    reader, end = csv.reader(text, delimiter=delimiter, quoting=quoting, strict=True), above
+    text, end = itertools.chain([first], text), above
+    reader = csv.reader(text, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
     try:
         header = next(reader, [])
         columns, end = [name.strip() for name in header], above + reader.line_num
@@ -38,14 +42,14 @@ def read(file: Path, names: Collection[str], quotes: bool | None, tally: Tally) 
             raise InputError(f"{file}:{above + 1}: two columns are named {twice[0]}")
         named = len(list(filter(None, columns)))
         for cells in reader:
-            if any(cells[len(columns) :]) or (len(cells) < named and "".join(cells).strip()):
+            number, filled = end + 1, "".join(cells).strip()
+            if len(cells) != len(columns) and filled and (len(cells) < named or any(cells[len(columns) :])):
                 raise csv.Error(f"this row has {len(cells)} columns, and the header has {len(columns)}")
-            number, end = end + 1, above + reader.line_num
-            if end > number:
+            if (end := above + reader.line_num) > number:
                 tally.note(SEVERAL_LINES, f"{file.name}:{number}")
             if cells == header and named > 1:
                 tally.note("Repeated headers, which are left out", f"{file.name}:{number}")
-            elif "".join(cells).strip():
+            elif filled:
                 yield number, dict(zip(columns, cells, strict=False))
     except csv.Error as error:
         raise InputError(
@@ -84,6 +88,8 @@ def quotes_are_text(file: Path, above: int) -> bool:
 
     The second kind has all columns on every line, and may have a cell that only begins with a quote.
     """
+    if not any('"' in block for block in text_files.blocks(file)):
+        return False
     text = itertools.islice(text_files.lines(file), above, None)
     tabs, unclosed = next(text, "").count("\t"), False
     for line in text:

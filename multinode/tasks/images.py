@@ -40,13 +40,13 @@ class ImagesTask(Task):
         self.datasets()  # decodes the images, so that a broken one shows now and not in an hour
 
     def datasets(self) -> tuple[Pictures, Pictures]:
-        pixels, labels, held_out = self.images.pixels, self.images.labels, self.images.held_out
+        pixels, labels, held_out = self.all_images.pixels, self.all_images.labels, self.all_images.held_out
         numbers = np.arange(len(labels))
         validates = numbers >= len(labels) - held_out if held_out else numbers % HELD_OUT == 0
         return Pictures(pixels, labels, ~validates), Pictures(pixels, labels, validates)
 
     @functools.cached_property
-    def images(self) -> Images:
+    def all_images(self) -> Images:
         if self.data:
             return read_folders(self.data, self.val_data, self.image_size)
         if self.val_data:
@@ -54,18 +54,18 @@ class ImagesTask(Task):
         return read_digits()
 
     def classes(self) -> list[str] | None:
-        return None if overridden(self, "datasets") else self.images.classes
+        return None if overridden(self, "datasets") else self.all_images.classes
 
     def data_files(self) -> list[Path]:
-        return self.images.files if self.classes() else []
+        return self.all_images.files if self.classes() else []
 
     def describe(self, model: Any, dry_run: bool) -> list[str]:
         if not (self.data and self.classes()):
             return []
-        classes, used = self.images.classes, set(self.images.files)
+        classes, used = self.all_images.classes, set(self.all_images.files)
         more = ", ..." if len(classes) > 10 else "."
         lines = [
-            f"{len(self.images.labels):,} images of {len(classes):,} classes: {', '.join(classes[:10])}{more}"
+            f"{len(self.all_images.labels):,} images of {len(classes):,} classes: {', '.join(classes[:10])}{more}"
         ]
         found = [
             file for folder in (self.data, self.val_data) if folder for file in listing.find_files(folder)
@@ -77,9 +77,9 @@ class ImagesTask(Task):
     def reads_differently(self, stored: dict[str, Any]) -> str | None:
         if not (self.data and self.classes()) or not stored.get("legacy_data", True):
             return None
-        if self.images.held_out:
+        if self.all_images.held_out:
             return "the run knew no splits"
-        for file in self.images.files:
+        for file in self.all_images.files:
             with Image.open(file) as image:
                 if image.has_transparency_data or image.mode in ("I", "F"):
                     return f"the run gave {file} no background, or did not scale its values"
@@ -90,7 +90,7 @@ class ImagesTask(Task):
             # GroupNorm, because BatchNorm would make the curve depend on how the batch is split.
             return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(1, after), nn.ReLU())
 
-        width, classes = self.width, len(self.images.classes)
+        width, classes = self.width, len(self.all_images.classes)
         layers = [block(3, width), block(width, 2 * width), nn.MaxPool2d(2), block(2 * width, 2 * width)]
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * width, classes))
 

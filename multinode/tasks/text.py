@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from multinode.formats import cache, rows, sources, splits, spreadsheets
+from multinode.formats import cache, hub, rows, sources, splits, spreadsheets
 from multinode.formats.sources import Source
 from multinode.formats.tally import Tally, read_tally
 from multinode.tasks import Task, flag
@@ -37,14 +37,14 @@ class TextTask(Task):
     def __post_init__(self) -> None:
         self.data, self.val_data = sources.absolute(self.data), sources.absolute(self.val_data)  # type: ignore[assignment]
 
-    def reading(self) -> rows.Reading:
+    def row_reading(self) -> rows.Reading:
         return rows.Reading((self.text_field or "text",), self.quotes, self.max_skipped)
 
-    def recipe(self) -> str:
-        """All that decides what convert() writes, besides the files."""
+    def cache_key(self) -> str:
+        """All that decides what write_copy() writes, besides the files."""
         raise NotImplementedError
 
-    def convert(self, files: list[Path], out: BinaryIO) -> Tally:
+    def write_copy(self, files: list[Path], out: BinaryIO) -> Tally:
         """Write what the task trains on."""
         raise NotImplementedError
 
@@ -52,14 +52,14 @@ class TextTask(Task):
         """The samples of these files. With `hold_out`, the last ones are returned apart."""
         raise NotImplementedError
 
-    def converted(self, files: list[Path]) -> Path:
+    def cached_copy(self, files: list[Path]) -> Path:
         """The job reads only this copy, so editing the files while it runs changes nothing."""
 
         def write(path: Path) -> None:
             with path.open("wb") as out:
-                self.convert(files, out).append_to(out)
+                self.write_copy(files, out).append_to(out)
 
-        return cache.cached(files, self.recipe(), write)
+        return cache.cached(files, self.cache_key(), write)
 
     def find_sources(self) -> list[Source]:
         """Those of --data, without what --val_data replaces or takes from them."""
@@ -82,9 +82,9 @@ class TextTask(Task):
         every = self.find_sources() + self.val_sources()
         return [files for source in every for files in (source.train, source.val) if files]
 
-    def copies(self) -> dict[Path, str]:
+    def cached_copies(self) -> dict[Path, str]:
         """The copies that datasets() has made, with a name for each. Token files need none."""
-        recipe = self.recipe()
+        recipe = self.cache_key()
         found = {cache.place(files, recipe): sources.listed(files, 1) for files in self.file_sets()}
         return {path: name for path, name in found.items() if path.exists()}
 
@@ -117,7 +117,7 @@ class TextTask(Task):
         for source in self.val_sources():
             lines.append(f"--val_data: validating on {sources.listed(source.train)}.")
             lines += source.describe()[1:]
-        for path, name in self.copies().items():
+        for path, name in self.cached_copies().items():
             lines += read_tally(path)[0].describe(name)
         return lines
 
@@ -136,7 +136,7 @@ class TextTask(Task):
                 return "the files of --val_data are no longer trained on"
             if file := chosen_by_a_word(before):
                 return f"a word inside the name of {file} no longer decides its split"
-        for path in self.copies():
+        for path in self.cached_copies():
             tally = read_tally(path)[0]
             for sentence, (_, place) in (tally.skipped | tally.notes).items():
                 if not self.always_was(sentence):
@@ -145,7 +145,7 @@ class TextTask(Task):
 
     def always_was(self, sentence: str) -> bool:
         """Whether a reason or a note of the tally holds for the runs that have no record of their data."""
-        name = self.reading().names[0]
+        name = self.row_reading().names[0]
         return sentence in (rows.BLANK, f'"{name}" is empty', spreadsheets.SEVERAL_LINES)
 
     def differs_from_format_1(self) -> str | None:
@@ -162,10 +162,13 @@ class TextTask(Task):
 def chosen_by_a_word(source: Source) -> Path | None:
     """A file that would have another use if any word in its name could give its split."""
     files = [*source.train, *source.val, *(f for f, why in source.left_out.items() if "split" in why)]
-    if len(files) < 2 or not source.by_names:
+    if len(files) < 2 or hub.knows(source.name):
         return None
     root = Path(os.path.commonpath(files))
     words = {file: splits.mentioned(str(file.relative_to(root))) for file in files}
+    has_tables = sum(sources.kind(file) != "text" for file in files) > len(files) / 4
+    if not has_tables and ("train" not in words.values() or 2 * sum(map(bool, words.values())) <= len(files)):
+        return None  # a folder of source code or of stories has never had splits
     if "train" not in words.values():
         words = {
             file: (word or "train") if None in words.values() else "train" for file, word in words.items()

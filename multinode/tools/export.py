@@ -17,8 +17,8 @@ from multinode.files import FULL_DISK, flush
 from multinode.tasks import Task, adapters
 from multinode.tools.stored import open_stored, stored_task, untrained, which_checkpoint
 
-# safetensors, tokenizers and torch.save() each report a failed write as an error of their own.
-WRITE_FAILED = r"os error \d+|No space left|Disk quota|file write failed|unexpected pos"
+# By its words, since safetensors, tokenizers and torch.save() raise no OSError for a failed write.
+WRITE_FAILED = r"os error \d+|No space left|Disk quota|File too large|file write failed|unexpected pos"
 
 
 def main(run: Path, output: Path | None, merge: bool) -> None:
@@ -68,7 +68,7 @@ def write_whole(path: Path, write: Callable[[Path], Path]) -> Path:
             flush(file)  # a network file system may report a full disk only now
         move_into(hidden, place.parent)
     except Exception as error:
-        if not isinstance(error, OSError) and not re.search(WRITE_FAILED, str(error)):
+        if not re.search(WRITE_FAILED, str(error)):
             raise
         raise JobError(f"cannot export to {path}: {error}. {FULL_DISK}") from None
     finally:

@@ -68,7 +68,7 @@ def load_template(task: Any, name: str | None) -> Any:
     """The tokenizer with its chat template. None for a model of bytes, which needs no transformers."""
     if not name and not isinstance(task, GPTTask):
         task.fetch_if_missing()
-        return task.template  # the one that the run was trained on
+        return task.probed_template  # the one that the run was trained on
     if not (name := name or task.tokenizer):
         return None
     tokenizer = need("transformers", "generate").AutoTokenizer.from_pretrained(name)

@@ -1,7 +1,6 @@
 """gpt, images and hf, on files as people save them."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -163,12 +162,3 @@ def test_hf_says_how_to_fetch_a_model_ahead(python, run):
         "nobody/nothing", "--dry_run on a login node"
     )
     assert not run.exists()
-
-
-def test_make_tokens_writes_what_the_gpt_task_reads(shell, transformers, corpus, tmp_path):
-    shell(
-        sys.executable, ROOT / "examples/make_tokens.py", corpus, "out", f"--tokenizer={DISTILGPT2}"
-    ).wait().ok()
-    ids = np.concatenate([np.fromfile(tmp_path / f"out/{name}.bin", "<u2") for name in ("train", "val")])
-    assert transformers.AutoTokenizer.from_pretrained(DISTILGPT2).decode(ids[:-1]) == corpus.read_text()
-    assert windows(tmp_path / "out")[0][0].tolist() == ids[:9].tolist()

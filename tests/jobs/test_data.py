@@ -159,7 +159,11 @@ def test_what_the_datasets_library_has_saved_cloned_or_cached(tmp_path):
         os.rename("cache/corpus", "cache/owner___corpus")
         print([words_in(data) for data in ("corpus", "saved", "owner/corpus")])
     """
-    env = {"HF_DATASETS_CACHE": "cache", "HF_HUB_OFFLINE": "1", "PYTHONPATH": f"{ROOT}:{ROOT}/tests"}
+    env = {
+        "HF_DATASETS_CACHE": "cache",
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tests/jobs:{ROOT}/tests/support",
+    }
     out = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | env, text=True)
     assert out.splitlines()[-1] == str([[{"A"}, {"B"}]] * 3)
 

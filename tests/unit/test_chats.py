@@ -73,7 +73,7 @@ def plan(task, dry_run=False):
 def test_the_loss_covers_each_answer_with_its_calls_and_its_closing_token(task, template, expected):
     made = task([WITH_CALL], template)
     assert trained(made) == expected
-    stops = made.tokenizer().convert_ids_to_tokens(made.template.stop_ids())
+    stops = made.tokenizer().convert_ids_to_tokens(made.probed_template.stop_ids())
     assert all(text.endswith(tuple(stops)) for sample in expected for text in sample)
 
 

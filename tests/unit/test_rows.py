@@ -40,7 +40,7 @@ def lines(texts):
 @pytest.mark.parametrize(
     "name, content, expected, words",
     [
-        ("a.csv", table("Id, Text", '1,"{}"'), PLAIN, '"Id" in 9 rows'),
+        ("a.csv", table("Id, Text", '1, "{}"'), PLAIN, '"Id" in 9 rows'),
         ("a.csv", table("Exported, in March\n\nid;text", "1;{}"), PLAIN, "above the header"),
         ("a.csv", table("sep=;\ntext;a,b,c", "{};"), PLAIN, "9 of 9 rows"),
         ("a.csv", table("text", "{}"), PLAIN, "9 of 9 rows"),
@@ -128,6 +128,13 @@ def test_names_that_differ_only_in_their_split_are_splits(tmp_path, names):
     assert task.reads_differently({})  # format 1 knew no splits
 
 
+def test_a_word_inside_a_name_leaves_no_text_file_out(tmp_path):
+    for name in ("strength_training.txt", "unit_testing.txt", "notes.md"):
+        (tmp_path / name).write_text("text")
+    task = GPTTask(data=tmp_path)
+    assert len(task.data_files()) == 3 and task.reads_differently(BEFORE)
+
+
 def test_a_file_beside_such_splits_stops_the_job(tmp_path):
     with pytest.raises(InputError, match="wiki.jsonl is in none of them.*--val_data"):
         folder(tmp_path, ["a_train.jsonl", "a_test.jsonl", "wiki.jsonl"])
@@ -137,7 +144,7 @@ def test_editing_the_text_changes_nothing_for_a_running_job(tmp_path):
     (file := tmp_path / "a.txt").write_text("some text " * 9000)
     training, _ = GPTTask(data=file, seq_len=9).datasets()
     file.write_text("other")
-    assert bytes(training[0].tolist()) == bytes(training[8000 // 10 * 10].tolist()) == b"some text "
+    assert bytes(training[0].tolist()) == bytes(training[8000].tolist()) == b"some text "
 
 
 def test_a_token_file_that_changes_stops_the_job_by_name(tmp_path):

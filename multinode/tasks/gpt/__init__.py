@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 from multinode.errors import InputError, need
 from multinode.formats import hub, sources
-from multinode.formats.tally import Tally, read_tally
+from multinode.formats.tally import Tally
 from multinode.tasks import flag
 from multinode.tasks.hooks import PipelineParallel, TensorParallel
 from multinode.tasks.loading import overridden
@@ -120,13 +120,13 @@ class GPTTask(TextTask, TensorParallel, PipelineParallel):
         token_files.refuse_mixed(every)
         super().prepare()
 
-    def recipe(self) -> str:
-        return f"bytes {self.reading()}"
+    def cache_key(self) -> str:
+        return f"bytes {self.row_reading()}"
 
-    def convert(self, files: list[Path], out: BinaryIO) -> Tally:
+    def write_copy(self, files: list[Path], out: BinaryIO) -> Tally:
         from multinode.tasks.gpt import windows
 
-        return windows.write_bytes(files, self.reading(), out)
+        return windows.write_bytes(files, self.row_reading(), out)
 
     def differs_from_format_1(self) -> str | None:
         """Those runs also knew a folder with train.bin and val.bin, and took both for raw uint16."""
@@ -143,11 +143,11 @@ class GPTTask(TextTask, TensorParallel, PipelineParallel):
         from multinode.formats import token_files
         from multinode.tasks.gpt import windows
 
+        found: windows.Shards
         if files and sources.kind(files[0]) == "tokens":
-            found = [token_files.describe(file, self.token_dtype) for file in files]
+            found = [windows.TokenFile(token_files.describe(file, self.token_dtype)) for file in files]
         else:
-            copy = self.converted(files)
-            found = [token_files.Shard(copy, "u1", 0, read_tally(copy)[1])]
+            found = [windows.Text(name, self.cached_copy(files))]
         first, last = windows.windows(found, name, hold_out, self.seq_len, self.vocab_size)
         return first, last
 

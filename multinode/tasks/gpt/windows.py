@@ -14,19 +14,50 @@ import torch
 
 from multinode.errors import InputError
 from multinode.formats import rows, text_files
-from multinode.formats.tally import Tally
+from multinode.formats.tally import Tally, read_tally
 from multinode.formats.token_files import Shard
 
 MOST_HELD_OUT = 10**7  # tokens of token files
 
 
+class TokenFile:
+    """A user's file of tokens, which is too large to copy, and may change under the job."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard, self.version = shard, version(shard.file.stat())
+        self.name, self.tokens, self.size = str(shard.file), shard.tokens, np.dtype(shard.dtype).itemsize
+
+    def read(self, first: int, count: int) -> np.ndarray:
+        # Not a memory map, which kills the process with SIGBUS if the file has become shorter.
+        descriptor = opened(self.shard.file, self.version).fileno()
+        data = os.pread(descriptor, count * self.size, self.shard.offset + first * self.size)
+        if version(os.fstat(descriptor)) != self.version:
+            raise InputError(
+                f"{self.name} has changed while the job was reading it. Put it back, and resume."
+            )
+        return np.frombuffer(data, self.shard.dtype)
+
+
+class Text:
+    """Our own copy of a text, whose bytes are its tokens."""
+
+    def __init__(self, name: str, copy: Path) -> None:
+        self.name, self.tokens = name, read_tally(copy)[1]
+        self.bytes = np.asarray(np.memmap(copy, "u1", "r"))
+
+    def read(self, first: int, count: int) -> np.ndarray:
+        return self.bytes[first : first + count]
+
+
+Shards = list[TokenFile] | list[Text]
+
+
 class Windows:
     """Consecutive windows over shards laid end to end. Each has seq_len inputs and one more target."""
 
-    def __init__(self, shards: list[Shard], first: int, end: int, seq_len: int, vocab: int) -> None:
+    def __init__(self, shards: Shards, first: int, end: int, seq_len: int, vocab: int) -> None:
         self.shards, self.first, self.end, self.seq_len, self.vocab = shards, first, end, seq_len, vocab
         self.starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
-        self.versions = [version(shard.file.stat()) for shard in shards]
 
     def __len__(self) -> int:
         return max(0, (self.end - self.first - 1) // self.seq_len)
@@ -39,17 +70,10 @@ class Windows:
     def read(self, position: int, count: int) -> np.ndarray:
         number = bisect.bisect_right(self.starts, position) - 1
         shard, offset = self.shards[number], position - self.starts[number]
-        size, file = np.dtype(shard.dtype).itemsize, opened(shard.file, self.versions[number])
-        # Not a memory map, which kills the process with SIGBUS if the file has become shorter.
-        data = os.pread(file.fileno(), min(count, shard.tokens - offset) * size, shard.offset + offset * size)
-        if version(os.fstat(file.fileno())) != self.versions[number]:
-            raise InputError(
-                f"{shard.file} has changed while the job was reading it. Put it back, and resume."
-            )
-        ids = np.frombuffer(data, shard.dtype).astype(np.int64)
+        ids = shard.read(offset, min(count, shard.tokens - offset)).astype(np.int64)
         if (unsigned := ids.view(np.uint64)).max() >= self.vocab:  # on a GPU, this is a "device-side assert"
             raise InputError(
-                f"{shard.file}: token {ids[unsigned.argmax()]} at position {offset + unsigned.argmax()} is "
+                f"{shard.name}: token {ids[unsigned.argmax()]} at position {offset + unsigned.argmax()} is "
                 f"outside the vocabulary, --vocab_size={self.vocab}. Check that and --token_dtype."
             )
         return ids if len(ids) == count else np.append(ids, self.read(position + len(ids), count - len(ids)))
@@ -65,11 +89,11 @@ def version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def windows(shards: list[Shard], name: str, hold_out: bool, seq_len: int, vocab: int) -> list[Windows]:
+def windows(shards: Shards, name: str, hold_out: bool, seq_len: int, vocab: int) -> list[Windows]:
     """One set of all the tokens, or with `hold_out` a second of the last tenth."""
     total = sum(shard.tokens for shard in shards)
     split = int(total * 0.9) if hold_out else total
-    if shards and shards[0].dtype != "u1":
+    if shards and isinstance(shards[0], TokenFile) and shards[0].size > 1:
         split = max(split, total - MOST_HELD_OUT)
     sets = [Windows(shards, 0, split, seq_len, vocab), Windows(shards, split, total, seq_len, vocab)]
     for part, made in zip(["one part", "the validation part"][: 1 + hold_out], sets, strict=False):
@@ -91,7 +115,8 @@ def write_bytes(files: list[Path], reading: rows.Reading, out: BinaryIO) -> Tall
     for file in files:
         if file in tables:
             texts = rows.texts(file, rows.read(file, reading, tally), reading, tally)
-            out.writelines(f"{text}\n\n".encode() for text in texts)
+            while some := list(itertools.islice(texts, 64)):  # faster than one at a time
+                out.write("\n\n".join([*some, ""]).encode())
         else:
             out.writelines(block.encode() for block in plain_text(file))
     return tally

@@ -110,7 +110,7 @@ class HFTask(TextTask, TensorParallel):
                 GenerationConfig.from_pretrained(self.model)
 
     @functools.cached_property
-    def config(self) -> Any:
+    def base_config(self) -> Any:
         return AutoConfig.from_pretrained(self.model, local_files_only=True)
 
     def tokenizer(self) -> Any:
@@ -120,41 +120,50 @@ class HFTask(TextTask, TensorParallel):
         return tokenizer
 
     @functools.cached_property
-    def template(self) -> Template:
+    def probed_template(self) -> Template:
         tokenizer = self.tokenizer()
-        known = pretrained.generation_config(self.model, self.config).eos_token_id
+        known = pretrained.generation_config(self.model, self.base_config).eos_token_id
         ids = [tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])]
         # A config may name an ordinary token, since its class has a default.
         return Template(tokenizer, [id for id in ids if id in tokenizer.added_tokens_decoder])
 
-    def reading(self) -> rows.Reading:
-        reading = super().reading()
+    def row_reading(self) -> rows.Reading:
+        reading = super().row_reading()
         return reading._replace(names=tuple(dict.fromkeys([*reading.names, *chat.COLUMNS])))
 
     @functools.cached_property
     def tokenizer_checksum(self) -> int:
-        tokenizer = self.template.tokenizer
+        tokenizer = self.probed_template.tokenizer
         about = sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.special_tokens_map
-        return zlib.crc32(repr([*about, tokenizer.encode("A b"), self.template.stop_ids()]).encode())
+        return zlib.crc32(repr([*about, tokenizer.encode("A b"), self.probed_template.stop_ids()]).encode())
 
-    def recipe(self) -> str:
+    def cache_key(self) -> str:
         return repr(
-            [self.model, self.tokenizer_checksum, self.reading(), self.text_field, self.chat, self.seq_len]
+            [
+                self.model,
+                self.tokenizer_checksum,
+                self.row_reading(),
+                self.text_field,
+                self.chat,
+                self.seq_len,
+            ]
         )
 
-    def convert(self, files: list[Path], out: BinaryIO) -> Tally:
+    def write_copy(self, files: list[Path], out: BinaryIO) -> Tally:
         prefer_chat = False if self.text_field and self.chat is None else self.chat
-        return samples.Converter(self.template, self.reading(), prefer_chat, self.seq_len, out).convert(files)
+        return samples.Converter(
+            self.probed_template, self.row_reading(), prefer_chat, self.seq_len, out
+        ).convert(files)
 
     def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
-        tally = read_tally(path := self.converted(files))[0]
+        tally = read_tally(path := self.cached_copy(files))[0]
         if (count := tally.counts["samples"]) < 1 + hold_out:
             raise InputError(
                 f"--data: {name} is {'too short' if count or tally.rows else 'empty'}: training and "
                 f"validation each need a sample, and it has {count}."
             )
         if not overridden(self, "build_model"):  # which may make the embeddings larger
-            self.check_vocabulary(tally, self.config.get_text_config().vocab_size)
+            self.check_vocabulary(tally, self.base_config.get_text_config().vocab_size)
         if self.packs(tally):
             self.check_packing()
         split, size = count * 9 // 10 if hold_out else count, self.seq_len if self.packs(tally) else None
@@ -166,22 +175,22 @@ class HFTask(TextTask, TensorParallel):
     def check_vocabulary(self, tally: Tally, size: int) -> None:
         if (largest := tally.counts["largest"]) >= size:
             raise InputError(
-                f"the data has the token {self.template.tokenizer.convert_ids_to_tokens(largest)}, number "
+                f"the data has the token {self.probed_template.tokenizer.convert_ids_to_tokens(largest)}, number "
                 f"{largest}, and {self.model} has embeddings for only {size} tokens. Call "
                 "model.resize_token_embeddings(len(tokenizer)) and save the model again."
             )
 
     def check_packing(self) -> None:
         def check(path: Path) -> None:
-            if not pretrained.isolates_packed_samples(self.config):
+            if not pretrained.isolates_packed_samples(self.base_config):
                 raise InputError(f"{self.model} would let packed samples see each other. Pass --pack=false.")
 
         with torch.random.fork_rng([]):  # only the rank that comes first builds a model here
-            cache.cached([], f"packs {transformers.__version__} {self.config}", check)
+            cache.cached([], f"packs {transformers.__version__} {self.base_config}", check)
 
     def describe(self, model: Any, dry_run: bool) -> list[str]:
         lines, examples = super().describe(model, dry_run), dict[str, str]()
-        for path, name in self.copies().items():
+        for path, name in self.cached_copies().items():
             tally = read_tally(path)[0]
             if config := getattr(model, "config", None):  # a subclass may have built any model
                 self.check_vocabulary(tally, config.get_text_config().vocab_size)
@@ -192,7 +201,7 @@ class HFTask(TextTask, TensorParallel):
             for kind, (number, place) in tally.examples.items():
                 if kind not in examples and len(examples) < (12 if dry_run else 1):
                     text = samples.marked(
-                        self.template.tokenizer, stored[number][0], 1000 if dry_run else 300
+                        self.probed_template.tokenizer, stored[number][0], 1000 if dry_run else 300
                     )
                     examples[kind] = f"  {place} ({kind}): {text}"
         if examples:
@@ -202,7 +211,7 @@ class HFTask(TextTask, TensorParallel):
                 "The training loss includes the term that balances the experts, and val_loss does not. That "
                 "term is over each batch, so the curve depends on --batch_size and on the number of ranks."
             )
-        elif hasattr(self.config.get_text_config(), "output_router_logits"):
+        elif hasattr(self.base_config.get_text_config(), "output_router_logits"):
             lines.append(
                 'No term of the loss balances the experts. For one, set "output_router_logits" to true in '
                 "the model's config.json."
@@ -212,10 +221,10 @@ class HFTask(TextTask, TensorParallel):
     def reads_differently(self, stored: dict[str, Any]) -> str | None:
         if reason := super().reads_differently(stored):
             return reason
-        if any("chats" in read_tally(path)[0].counts for path in self.copies()):
-            if self.template.tokenizer.chat_template == "{{ bos_token }}" + PLAIN:
+        if any("chats" in read_tally(path)[0].counts for path in self.cached_copies()):
+            if self.probed_template.tokenizer.chat_template == "{{ bos_token }}" + PLAIN:
                 return "chats now begin with the tokenizer's first token, as text does"
-            if not self.template.is_simple():
+            if not self.probed_template.is_simple():
                 return "under this chat template, the loss now covers each answer up to its closing token"
         return None
 
@@ -226,7 +235,7 @@ class HFTask(TextTask, TensorParallel):
     def differs_from_format_1(self) -> str | None:
         """Those runs also knew JSON Lines, if each row had a text."""
         source, *others = sources.resolve(self.data)
-        tallies = [read_tally(path)[0] for path in self.copies()]
+        tallies = [read_tally(path)[0] for path in self.cached_copies()]
         if any("chats" in tally.counts or tally.notes for tally in tallies):
             return "the run took each row's text as it was"
         known = all(file.suffix.lower() in (".jsonl", ".ndjson", ".json", ".txt") for file in source.train)
@@ -236,7 +245,7 @@ class HFTask(TextTask, TensorParallel):
 
     @property
     def balances_experts(self) -> bool:
-        return bool(getattr(self.config.get_text_config(), "output_router_logits", False))
+        return bool(getattr(self.base_config.get_text_config(), "output_router_logits", False))
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
         # The term that balances the experts would count the padding.
@@ -249,18 +258,18 @@ class HFTask(TextTask, TensorParallel):
         return int((batch["labels"][:, 1:] != packing.IGNORED).sum())
 
     @functools.cached_property
-    def base(self) -> Base:
-        return pretrained.inspect(self.model, self.config, self.own_output)
+    def base_files(self) -> Base:
+        return pretrained.inspect(self.model, self.base_config, self.own_output)
 
     def build_model(self) -> nn.Module:
         in_parts = torch.get_default_device().type == "meta"
         with torch.device("cpu"):
-            if in_parts and self.base.places:  # initialize() will load it
-                model = pretrained.without_weights(copy.deepcopy(self.base.config))
+            if in_parts and self.base_files.places:  # initialize() will load it
+                model = pretrained.without_weights(copy.deepcopy(self.base_files.config))
             else:
                 model = AutoModelForCausalLM.from_pretrained(
                     self.model,
-                    config=copy.deepcopy(self.base.config),
+                    config=copy.deepcopy(self.base_files.config),
                     dtype=torch.float32,
                     local_files_only=True,
                 )
@@ -274,17 +283,20 @@ class HFTask(TextTask, TensorParallel):
         if output.is_meta:
             inputs, own = pretrained.embeddings(model, pretrained.weight_files(self.model))
             output = inputs if own is None else own
-        token = self.template.tokenizer.convert_tokens_to_ids(self.template.answer_ending.token)
-        return token is not None and token < len(output) and lora.has_twin(output, token)
+        closing = self.probed_template.answer_ending.token
+        token = self.probed_template.tokenizer.convert_tokens_to_ids(closing)
+        # A model that is set up to stop at this token has more likely been trained on it.
+        least = 0.125 if closing in self.probed_template.stops else 0.5
+        return token is not None and token < len(output) and lora.nearest_token(output, token) < least
 
     def initialize(self, name: str, module: nn.Module) -> None:
         if isinstance(module, nn.Linear) and ".lora_A." in name:
             module.reset_parameters()
         elif isinstance(module, nn.Linear) and ".lora_B." in name:
             nn.init.zeros_(module.weight)  # so that training starts from the pretrained model
-        elif self.base.places:
+        elif self.base_files.places:
             own_name = name.removeprefix("base_model.model.").replace(".base_layer", "")
-            pretrained.load(own_name, module, self.base.places)
+            pretrained.load(own_name, module, self.base_files.places)
 
     def loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
         inputs: dict[str, Any] = {name: batch[name] for name in batch if name not in ("labels", "trained")}
@@ -319,11 +331,17 @@ class HFTask(TextTask, TensorParallel):
         return self.export_model(model, path)
 
     def export_model(self, model: Any, path: Path) -> Path:
-        generation = pretrained.generation_config(self.model, self.config)
-        generation.eos_token_id = self.template.stop_ids() or None
+        generation = pretrained.generation_config(self.model, self.base_config)
+        known, stops = generation.eos_token_id, self.probed_template.stop_ids()
+        generation.eos_token_id = stops or known
+        if has_adapters(model) and not set(stops) <= set(known if isinstance(known, list) else [known]):
+            print(
+                f"peft stops where the base model does. Pass eos_token_id={stops} to generate(), or export "
+                "with --merge."
+            )
         # Adapters never change the embeddings, which peft would save beside one on the output layer.
         ours = has_adapters(model) and not overridden(self, "build_model")
         model.save_pretrained(path, **({"save_embedding_layers": False} if ours else {}))
         generation.to_json_file(path / "generation_config.json")
-        self.template.tokenizer.save_pretrained(path)
+        self.probed_template.tokenizer.save_pretrained(path)
         return path

@@ -22,17 +22,19 @@ def add_adapters(model: Any, rank: int, alpha: float, on_output: bool) -> Any:
 
 
 @torch.no_grad()
-def has_twin(output: Tensor, token: int) -> bool:
-    """Whether another token has nearly the same row in the output layer.
+def nearest_token(output: Tensor, token: int) -> float:
+    """How far a token's row in the output layer is from the nearest other, as a share of the rows' spread.
 
-    Tokens that pretraining never saw have, and no change below a frozen output layer can tell them apart.
+    Tokens that pretraining never saw have nearly the same row, and no change below a frozen output layer can
+    tell them apart. SmolLM2's <|im_end|> is at 0.02 in its base model, and at 0.19 once that is tuned for
+    chat. Its words are at about 1.
     """
     blocks, row = output.split(4096), output[token].float()
     mean = sum(block.float().sum(0) for block in blocks) / len(output)
     spread = torch.cat([(block.float() - mean).norm(dim=1) for block in blocks]).square().mean().sqrt()
     distances = torch.cat([(block.float() - row).norm(dim=1) for block in blocks])
     distances[token] = torch.inf
-    return bool(distances.min() < spread / 2)
+    return float(distances.min() / spread)
 
 
 def describe(model: Any) -> list[str]:

@@ -85,7 +85,8 @@ class Rows:
         self.samples, self.starts = numbers[: len(chosen)], numbers[len(chosen) :]
 
     def samples_of(self, row: int) -> list[int]:
-        return list(self.samples[self.starts[row] : self.starts[row + 1]])
+        samples: list[int] = self.samples[self.starts[row] : self.starts[row + 1]].tolist()
+        return samples
 
 
 def pack(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -49,7 +49,7 @@ class Converter:
     def add_rows(self, file: Path) -> None:
         found = rows.read(file, self.reading, self.tally)
         for _ in rows.usable(
-            file, found, self.reading, self.tally, lambda row: (None, self.add_row(file, *row))
+            file, found, self.reading, self.tally, lambda *row: (None, self.add_row(file, *row))
         ):
             pass
 
