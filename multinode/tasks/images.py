@@ -63,10 +63,8 @@ class ImagesTask(Task):
         if not (self.data and self.classes()):
             return []
         classes, used = self.all_images.classes, set(self.all_images.files)
-        more = ", ..." if len(classes) > 10 else "."
-        lines = [
-            f"{len(self.all_images.labels):,} images of {len(classes):,} classes: {', '.join(classes[:10])}{more}"
-        ]
+        names = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else ".")
+        lines = [f"{len(used):,} images of {len(classes):,} classes: {names}"]
         found = [
             file for folder in (self.data, self.val_data) if folder for file in listing.find_files(folder)
         ]

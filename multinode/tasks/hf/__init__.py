@@ -174,10 +174,10 @@ class HFTask(TextTask, TensorParallel):
 
     def check_vocabulary(self, tally: Tally, size: int) -> None:
         if (largest := tally.counts["largest"]) >= size:
+            token = self.probed_template.tokenizer.convert_ids_to_tokens(largest)
             raise InputError(
-                f"the data has the token {self.probed_template.tokenizer.convert_ids_to_tokens(largest)}, number "
-                f"{largest}, and {self.model} has embeddings for only {size} tokens. Call "
-                "model.resize_token_embeddings(len(tokenizer)) and save the model again."
+                f"the data has the token {token}, number {largest}, and {self.model} has embeddings for only "
+                f"{size} tokens. Call model.resize_token_embeddings(len(tokenizer)) and save the model again."
             )
 
     def check_packing(self) -> None:
