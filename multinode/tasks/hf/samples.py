@@ -1,5 +1,6 @@
 """Tokenize rows and text files into samples, and show the user what was made of them."""
 
+import bisect
 import itertools
 import re
 from pathlib import Path
@@ -27,6 +28,9 @@ class Converter:
         self.tally, self.writer = Tally(), packing.Writer(out)
         self.begin, self.end = tokenizing.added_first(self.tokenizer), self.tokenizer.eos_token
         self.end_id = self.tokenizer.eos_token_id
+        if self.tokenizer.is_fast:  # its file may ask for both
+            self.tokenizer.backend_tokenizer.no_truncation()
+            self.tokenizer.backend_tokenizer.no_padding()
         self.read_keys = {"role", "content", "tool_calls", "tool_call_id", *chat.REASONING}
         self.read_keys |= set(re.findall(r"\w+", str(self.tokenizer.chat_template)))
 
@@ -72,13 +76,13 @@ class Converter:
         for key in sorted({key for message in found.messages for key in message} - self.read_keys):
             notes.append(f'{UNREAD_KEY}, "{key}"')
         encoded = [self.encode(*sample) for sample in self.template.samples(cleaned)]
-        if not (fitting := [ids for ids in encoded if (ids[1 : self.seq_len] >= 0).any()]):
+        if not (fitting := [ids for ids in encoded if ids[1 : self.seq_len].max(initial=-1) >= 0]):
             raise rows.Unusable(NO_ANSWER_FITS)
         if len(encoded) > 1:
             notes.append("Chats that make several samples, since the template rewrites their earlier answers")
         for note in notes:
             self.tally.note(note, place)
-        cut = any((ids[self.seq_len :] >= 0).any() for ids in encoded)
+        cut = any(len(ids) > self.seq_len and bool(ids[self.seq_len :].max() >= 0) for ids in encoded)
         self.count(chats=1, cut=cut)
         self.keep_as_example(kind_of(found, used, cut), place)
         for ids in fitting:
@@ -119,14 +123,18 @@ class Converter:
 
     def encode(self, text: str, spans: list[Span]) -> np.ndarray:
         """The tokens as packing stores them. One that overlaps an answer is trained."""
+        if not self.tokenizer.is_fast:
+            raise InputError("finding the answers in a chat needs a model that has a tokenizer.json")
         rows.whole_characters(text, "messages")
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids = np.array(encoded["input_ids"], "<i4")
-        offsets = np.fromiter(itertools.chain.from_iterable(encoded["offset_mapping"]), int)
-        trained = np.zeros(len(ids), bool)
+        # The tokenizer's own call is slower, since it prepares options that we do not use.
+        encoded = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        ids, offsets = np.array(encoded.ids, "<i4"), encoded.offsets
+        stored = ~ids
         for start, end in spans:
-            trained |= (offsets[1::2] > start) & (offsets[::2] < end)
-        return np.where(trained, ids, ~ids)
+            first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
+            last = bisect.bisect_left(offsets, end, key=lambda offset: offset[0])
+            stored[first:last] = ids[first:last]
+        return stored
 
     def count(self, **numbers: int) -> None:
         for name, number in numbers.items():

@@ -56,6 +56,9 @@ class Template:
         self.header = self.header.rstrip(" ")  # a space belongs to the answer's first token
         self.answer_ending = self.find_answer_ending()
         self.call_ending = self.find_call_ending()
+        # Most templates write an answer alike in every turn, which saves writing the chat up to each one.
+        one, two = self.attempt([QUESTION, ANSWER]), self.attempt([QUESTION, ANSWER] * 2)
+        self.keeps_answers = two.startswith(one) and not self.answer_ending.missing
 
     def render(self, messages: list[Message], tools: Any = None, ask: bool = False) -> str:
         return self.render_with_spans(messages, tools, ask, spans=False)[0]
@@ -119,14 +122,9 @@ class Template:
 
     def is_simple(self) -> bool:
         """Whether each answer is all that its message adds to the prompt, in every turn."""
-        prompt, one, two = (
-            self.attempt([QUESTION], ask=True),
-            self.attempt([QUESTION, ANSWER]),
-            self.attempt([QUESTION, ANSWER] * 2),
-        )
-        return two.startswith(one) and self.samples(Chat([QUESTION, ANSWER], [1])) == [
-            (one, [(len(prompt), len(one))])
-        ]
+        prompt, one = self.attempt([QUESTION], ask=True), self.attempt([QUESTION, ANSWER])
+        expected = [(one, [(len(prompt), len(one))])]
+        return self.keeps_answers and self.samples(Chat([QUESTION, ANSWER], [1])) == expected
 
     def without_own_ends(self, chat: Chat) -> Chat:
         """Some files hold the special tokens that the template is about to add."""
@@ -183,6 +181,10 @@ class Template:
     def find(self, text: str, messages: list[Message], number: int, tools: Any) -> Span | None:
         """Where an answer is in the text of all these messages, if it is there as the model would say it."""
         prompt, (token, missing) = self.prompt(messages[:number], tools), self.ending(messages[number])
+        if self.keeps_answers and text.startswith(prompt) and "tool_calls" not in messages[number]:
+            span = len(prompt), text.find(token, len(prompt)) + len(token)
+            if span[1] > span[0] and token not in str(messages[number]):
+                return span
         own = text if number == len(messages) - 1 else self.render(messages[: number + 1], tools) + missing
         start, own_start = self.end_of_prompt(prompt, text), self.end_of_prompt(prompt, own)
         if start is None or own_start is None or (own_end := own.rfind(token, own_start)) < 0:
