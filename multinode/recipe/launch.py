@@ -1,5 +1,6 @@
 """All that happens before torch is imported: read the flags, start the ranks, and hold the roll call."""
 
+import io
 import os
 import re
 import sys
@@ -70,6 +71,8 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], Settings] |
     """Return once every rank has arrived, with the same flags. A wrong launch exits here."""
     words = sys.argv[1:] if argv is None else argv
     signals.install()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the plan shows a sample, which a locale may not encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     place = joining.find_place(lambda: identity(words))
     with joining.refusing(place):
         settings = precedence.read(words)

@@ -96,6 +96,11 @@ class Task:
         """For a run that has no record of its data: why it may have trained on other samples than today's."""
         return None
 
+    @classmethod
+    def exports_plain_weights(cls, stored: dict[str, Any]) -> bool:
+        """Whether export() only writes the state_dict of this stored run, so that no task need be made."""
+        return not defines(cls, "export")
+
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
         """Write the trained weights for `multinode export`, and return where they went."""
         from safetensors.torch import save_file

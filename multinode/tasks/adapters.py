@@ -1,6 +1,7 @@
 """Models with peft's adapters, whose frozen base need not be saved, nor be held in fp32."""
 
 import zlib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,3 +29,13 @@ def scales(net: nn.Module) -> list[float]:
     """The factors by which LoRA's layers multiply their adapters. No checkpoint holds them."""
     found = (vars(module).get("scaling") for module in net.modules())
     return sorted({float(scale) for one in found if isinstance(one, dict) for scale in one.values()})
+
+
+def merged(model: Any) -> Any:
+    """A peft model with its adapters folded into the weights."""
+    output: Any = getattr(model, "get_output_embeddings", lambda: None)()
+    if hasattr(output, "lora_A") and output.weight is model.get_input_embeddings().weight:
+        # Folding this adapter into a tied weight would change the embeddings too.
+        output.base_layer.weight = nn.Parameter(output.weight.clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()

@@ -17,10 +17,10 @@ from multinode.tasks.hooks import ParameterGroups
 from multinode.tasks.loading import blame, where
 
 
-def build_model(task: Task, seed: int, shapes_only: bool = False, whole: bool = False) -> nn.Module:
+def build_model(task: Task, seed: int, shapes_only: bool = False) -> nn.Module:
     """On the meta device, which takes no memory, if the task has initialize() or only shapes are wanted."""
     torch.manual_seed(seed_everything(seed))  # the GPU's generator too, for a task that builds on it
-    net, in_parts = None, defines(task, "initialize") and not (whole and task.pretrained)
+    net, in_parts = None, defines(task, "initialize")
     with blame(type(task)), returning_freed_memory():
         if in_parts or shapes_only:
             try:

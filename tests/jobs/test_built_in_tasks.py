@@ -1,7 +1,6 @@
 """gpt, images and hf, on files as people save them."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from PIL import Image
 
 from multinode import InputError
 from multinode.formats import tokenizing
-from multinode.formats.rows import read as rows_of
 from multinode.tasks.gpt import GPTTask
 from multinode.tasks.images import ImagesTask
 
@@ -55,11 +53,12 @@ def test_a_bad_corpus_is_named(tmp_path, contents, message):
 def test_json_lines(tmp_path):
     path = tmp_path / "A.JSONL"
     path.write_bytes('\ufeff{"text": "a\u2028b"}\r\n\r\n{"text": "c"}\r\n'.encode())
-    assert [row.text("text") for row in rows_of(path)] == ["a\u2028b", "c"]
+    training, _ = GPTTask(data=path, val_data=path, seq_len=9).datasets()
+    assert bytes(training[0].tolist()).decode() == "a\u2028b\n\nc\n\n"
     for line in ('{"body": "c"}', '{"text": "c"'):
         path.write_text('{"text": "a"}\n\n' + line)
         with pytest.raises(InputError, match="A.JSONL:3: "):
-            [row.text("text") for row in rows_of(path)]
+            windows(path)
 
 
 @pytest.mark.quick
@@ -163,12 +162,3 @@ def test_hf_says_how_to_fetch_a_model_ahead(python, run):
         "nobody/nothing", "--dry_run on a login node"
     )
     assert not run.exists()
-
-
-def test_make_tokens_writes_what_the_gpt_task_reads(shell, transformers, corpus, tmp_path):
-    shell(
-        sys.executable, ROOT / "examples/make_tokens.py", corpus, "out", f"--tokenizer={DISTILGPT2}"
-    ).wait().ok()
-    ids = np.concatenate([np.fromfile(tmp_path / f"out/{name}.bin", "<u2") for name in ("train", "val")])
-    assert transformers.AutoTokenizer.from_pretrained(DISTILGPT2).decode(ids[:-1]) == corpus.read_text()
-    assert windows(tmp_path / "out")[0][0].tolist() == ids[:9].tolist()

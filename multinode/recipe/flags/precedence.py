@@ -25,7 +25,7 @@ from multinode.recipe.flags import (
 )
 from multinode.recipe.flags.parsing import Option, Typed
 from multinode.recipe.flags.settings import Settings, changed, differs
-from multinode.recipe.folder import RUNS, SECTIONS, SHADOWED, RunFolder, run_of
+from multinode.recipe.folder import RUNS, SECTIONS, SHADOWED, UNSTORED, RunFolder, run_of
 from multinode.tasks import loading
 
 
@@ -248,7 +248,7 @@ def stored_values(stored: dict[str, Any], known: dict[str, Option]) -> dict[str,
     """Those flags of a flags.json that are known, in their own types."""
     return {
         name: Path(value) if known[name].kind is Path and value else value
-        for name, value in stored.items()
+        for name, value in (UNSTORED | stored if stored else {}).items()
         if name in known
     }
 
