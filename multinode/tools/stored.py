@@ -32,16 +32,13 @@ def open_stored(run: Path) -> tuple[RunFolder, dict[str, Any], Path]:
 
 def which_checkpoint(folder: RunFolder, stored: dict[str, Any], checkpoint: Path) -> str | None:
     """A sentence if the checkpoint is the best, or if there should be a best one and is none."""
-    best, newest = (
-        folder.checkpoints.path / "best",
-        folder.checkpoints.at(max(folder.checkpoints.steps(), default=0)),
-    )
+    best, wanted = folder.checkpoints.path / "best", stored_flag(stored, "keep_best")
+    newest = folder.checkpoints.at(max(folder.checkpoints.steps(), default=0))
     if best.resolve() == checkpoint.resolve():
-        words = f"Taking step {manifest.read(checkpoint)['step']}, the best by {stored_flag(stored, 'keep_best')}."
-        return (
-            words if newest.resolve() == checkpoint.resolve() else f"{words} For the newest, name {newest}."
-        )
-    if stored_flag(stored, "keep_best") and not best.exists():
+        words = f"Taking step {manifest.read(checkpoint)['step']}, the best by {wanted}."
+        is_newest = newest.resolve() == checkpoint.resolve()
+        return words if is_newest else f"{words} For the newest, name {newest}."
+    if wanted and not best.exists():
         return f"Taking {checkpoint.name}, since the run has no {best}."
     return None
 
