@@ -12,6 +12,7 @@ from harness import (
     HALF,
     OTHER_HALF,
     PAIRS,
+    ROOT,
     SCRIPTS,
     TASKS,
     beyond,
@@ -107,7 +108,7 @@ def test_a_rank_holds_what_its_strategy_promises(train, tiny, tmp_path, script, 
     flags = tiny | {"task": TASKS / "observed.py", "weigh": True, "layers": 8, "width": 128, "max_steps": 2}
     if strategy.startswith("deepspeed"):  # the usual buckets are larger than this whole model
         stage = 2 if strategy == "deepspeed" else int(strategy[-1])
-        config = json.loads((TASKS.parents[1] / f"configs/deepspeed/stage_{stage}.json").read_text())
+        config = json.loads((ROOT / f"configs/deepspeed/stage_{stage}.json").read_text())
         config["zero_optimization"] |= {key: 20000 for key in config["zero_optimization"] if "bucket" in key}
         (tmp_path / "zero.json").write_text(json.dumps(config))
         flags["deepspeed_config"] = tmp_path / "zero.json"

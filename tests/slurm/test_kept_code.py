@@ -96,20 +96,18 @@ def test_secrets_and_data_are_not_copied_and_a_change_in_them_stops_a_restart(sh
 
 @pytest.mark.quick
 def test_ordinary_code_is_not_taken_for_a_secret():
-    from multinode.cluster.restart.code import SECRET_TEXT
+    from multinode.cluster.restart.code import holds_secret
 
     sources = [*ROOT.glob("multinode/**/*.py"), *ROOT.glob("*.py"), *ROOT.glob("examples/*.py")]
-    assert not [file for file in sources if SECRET_TEXT.search(file.read_bytes())]
+    assert not [file for file in sources if holds_secret(file.read_bytes())]
     secrets = [
         "login(token='hf_" + "aB" * 17 + "')",
         "password: 'hunter2'",
         "url = 'postgres://me:pw@host/db'",
     ]
     secrets += ["os.environ['WANDB_API_KEY'] = '" + "1a" * 20 + "'", "api_key: " + "Zz9" * 10]
-    assert not SECRET_TEXT.search(
-        b"key = Qwen2RotaryEmbeddingScaled(x); f(token, Qwen2ForCausalLMConfiguration)"
-    )
-    assert all(SECRET_TEXT.search(text.encode()) for text in secrets)
+    assert not holds_secret(b"key = Qwen2RotaryEmbeddingScaled(x); f(token, Qwen2ForCausalLMConfiguration)")
+    assert all(holds_secret(text.encode()) for text in secrets)
 
 
 @pytest.mark.waits

@@ -25,6 +25,7 @@ from multinode.files import KEPT_CODE, cache_folder, replacing, writing
 LARGEST_FILE, LARGEST_COPY = 2**20, 20 * 2**20  # bytes; a larger file of Python is data
 MOST_COPIES = 10  # in a run
 SECRET_NAME = re.compile(r"secrets|credential|password|api_?key", re.IGNORECASE)
+SECRET_HINT = re.compile(rb"begin |hf_|ghp_|sk-|akia|wandb_v1_|://|key|secret|token|passw")
 SECRET_TEXT = re.compile(
     rb"BEGIN [A-Z ]*PRIVATE KEY|\b(hf_|ghp_|sk-(\w+-)*|AKIA|wandb_v1_)[A-Za-z0-9]{16}|://\w+:[^\s/@{$]+@"
     rb"|(?i:key|secret|token)\W{0,4}([=:,] *[\"']|: +(?=\S+\s*$))[\w+/-]*?(?=[A-Za-z]*\d)[A-Za-z0-9]{20}"
@@ -119,7 +120,7 @@ def describe(source: Snapshot) -> dict[str, Any]:
     files, room = {}, LARGEST_COPY
     for file, content in source.contents.items():
         fits = len(content) <= min(LARGEST_FILE, room)
-        copied = fits and not SECRET_NAME.search(file.name) and not SECRET_TEXT.search(content)
+        copied = fits and not SECRET_NAME.search(file.name) and not holds_secret(content)
         room -= len(content) * copied
         name = os.path.normpath(f"/{os.path.relpath(file, root)}")  # which cannot lead out of the folder
         files[str(file)] = {"sha256": checksum(content), "copy": f"files{name}" if copied else None}
@@ -130,6 +131,12 @@ def describe(source: Snapshot) -> dict[str, Any]:
         "modules": modules,
         "files": files,
     }
+
+
+def holds_secret(content: bytes) -> bool:
+    """The whole pattern is slow, so it is tried only at the words that could begin a match."""
+    hints = SECRET_HINT.finditer(content.lower())
+    return any(SECRET_TEXT.match(content, hint.start()) for hint in hints)
 
 
 def checksum(content: bytes) -> str:

@@ -1,6 +1,7 @@
 """Find the user's own modules: those that are imported, or may be later, and that pip has not installed."""
 
 import importlib.util
+import os
 import re
 import sys
 from collections import deque
@@ -9,22 +10,19 @@ from pathlib import Path
 
 IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w., \t]+)", re.MULTILINE)
 MOST_FILES = 2000
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 
 
-def is_own(file: Path) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(file.parts)
-    standard = file.is_relative_to(Path(importlib.util.__file__).parents[1])
-    return file.suffix == ".py" and not installed and not standard
+def is_own(file: str) -> bool:
+    installed = "/site-packages/" in file or "/dist-packages/" in file or file.startswith(STANDARD_LIBRARY)
+    return file.endswith(".py") and not installed
 
 
 def loaded() -> dict[str, Path]:
-    """By name."""
-    specs = (
-        vars(module).get("__spec__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")
-    )
-    origins = {spec.name: spec.origin for spec in specs if spec and spec.origin and spec.has_location}
-    candidates = {name: Path(origin) for name, origin in origins.items() if "-packages/" not in origin}
-    return {name: file for name, file in candidates.items() if name != "__main__" and is_own(file)}
+    """By name. A lazy module would import more if it were asked for an attribute, so we read its __dict__."""
+    specs = (getattr(module, "__dict__", {}).get("__spec__") for module in list(sys.modules.values()))
+    files = {spec.name: spec.origin for spec in specs if spec and spec.origin and is_own(spec.origin)}
+    return {name: Path(file) for name, file in files.items() if name != "__main__"}
 
 
 def reachable(scripts: Iterable[Path], known: Iterable[str] = ()) -> dict[str, Path]:
@@ -73,7 +71,7 @@ def locate(name: str) -> Path | None:
         return None
     if not spec:
         return None
-    files = [Path(spec.origin)] if spec.origin and not inner else []
-    for folder in spec.submodule_search_locations or [] if inner else []:
-        files += [Path(folder, *inner, "__init__.py"), Path(folder, *inner[:-1], f"{inner[-1]}.py")]
-    return next((file.absolute() for file in files if is_own(file) and file.is_file()), None)
+    files = [spec.origin] if spec.origin and not inner else []
+    for folder in (spec.submodule_search_locations or []) if inner else []:
+        files += [os.path.join(folder, *inner, "__init__.py"), os.path.join(folder, *inner) + ".py"]
+    return next((Path(file).absolute() for file in files if is_own(file) and os.path.isfile(file)), None)
