@@ -118,7 +118,7 @@ def test_the_example_learns_and_its_fields_are_flags(train, tool, run):
         ("class Rings(Task):", "class Rings(Task)", "task.py:10: SyntaxError"),
         ("import torch\n", "import toch\n", "task.py:3: ModuleNotFoundError"),
         ("def loss", "def los", "task.py:10: Rings has no method loss()"),
-        ("hidden: int", "lr: int", "'lr' has a name that is taken"),
+        ("hidden: int", "resume: int", "'resume' has a name that is taken"),
         ("TensorDataset(points[:4500], labels[:4500])", "iter(points)", "task.py:16: the training set is a"),
         ("points[4500:], labels[4500:]", "points[:0], labels[:0]", "the validation set is empty"),
     ],
