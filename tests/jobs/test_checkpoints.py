@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -98,9 +99,13 @@ def test_with_no_usable_checkpoint_it_never_starts_again(train, tiny, run):
 
 def test_a_full_disk_is_named_and_spares_the_earlier_checkpoint(train, tiny, run):
     run.parent.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=900k", "tmpfs", run.parent]
+    mount = ["mount", "-t", "tmpfs", "-o", "size=9m", "tmpfs", run.parent]
     need(subprocess.run(mount, capture_output=True).returncode == 0, "root, to mount a small disk")
     try:
+        train("vanilla", 1, tiny, run_name="other", max_steps=1).ok()
+        code = sum(file.stat().st_blocks * 512 for file in run.parent.glob("other/code/**/*"))
+        shutil.rmtree(run.parent / "other")
+        subprocess.run(["mount", "-o", f"remount,size={code + 900 * 1024}", run.parent], check=True)
         train("vanilla", 2, tiny, checkpoint_every=5, keep_checkpoints=1).failed(
             "No space left", "step 10", "--resume"
         )
@@ -123,7 +128,7 @@ def test_a_full_disk_is_not_hidden_behind_an_error_of_torchs(tmp_path):
 
 @pytest.mark.quick
 def test_what_a_resumed_run_may_change(train, tiny, run):
-    assert "no checkpoint to resume" in train("vanilla", 1, tiny, resume=True, max_steps=4).ok().log
+    train("vanilla", 1, tiny, resume="auto", max_steps=4).ok()
     before = (run / "flags.json").read_text()
     train("vanilla", 1, tiny).refused("exists already")
     train("vanilla", 1, AGAIN, width=64).refused("--width=64", "--width=32")

@@ -77,6 +77,20 @@ def test_a_restart_does_not_need_todays_files_to_work(shell, project):
     assert "ran old old old" in log
 
 
+@pytest.mark.parametrize("edit", [beyond(False), beyond(True)])
+def test_a_script_that_another_runs_restarts_unless_it_has_changed(shell, project, edit):
+    if not edit:
+        (project / "train.py").write_text(LOOP.replace("[Path(__file__), *", "[*"))
+    (project / "wrap.py").write_text(
+        "import runpy, sys\ndel sys.argv[0]\nrunpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    result = shell(sys.executable, project / "wrap.py", project / "train.py", 3).wait()
+    if edit:
+        result.failed("train.py has changed since this job started")
+    else:
+        assert "ran old old old" in result.ok().log
+
+
 def test_torchruns_restarts_run_the_copy_too(shell, project):
     command = ["torchrun", "--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
     assert "ran old old old" in shell(*command, project / "train.py", 3).wait().ok().log

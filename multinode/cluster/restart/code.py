@@ -13,8 +13,9 @@ import shutil
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,26 +39,31 @@ SECRET_TEXT = re.compile(
 class Snapshot:
     """The files as they were when the job started, in memory."""
 
-    script: Path | None
+    script: Path | None  # which the command line names
+    wrapped: Path | None  # the script that this one runs in turn, as a profiler does
     modules: dict[str, Path]
     contents: dict[Path, bytes]  # the script and the task first
     commit: str | None
 
 
 def take(files: Iterable[Path]) -> Snapshot:
-    script = main_file()
-    named = [
-        file.absolute() for file in [*filter(None, [script]), Path(sys.argv[0]), *files] if file.is_file()
-    ]
+    scripts = running_scripts()
+    named = [file.absolute() for file in [*scripts, Path(sys.argv[0]), *files] if file.is_file()]
     modules = imports.reachable(file for file in named if file.suffix == ".py")
     commit = git_commit(named[0].parent) if named else None
-    return Snapshot(script, modules, read([*named, *modules.values()]), commit)
+    script, wrapped = scripts[0] if scripts else None, scripts[-1] if scripts[1:] else None
+    return Snapshot(script, wrapped, modules, read([*named, *modules.values()]), commit)
 
 
-def main_file() -> Path | None:
-    """None under `python -c`, or in a session that is interactive."""
-    file = getattr(sys.modules["__main__"], "__file__", None)
-    return Path(file).absolute() if file else None
+def running_scripts() -> list[Path]:
+    """The files that run as __main__, the outermost first. `python -c` has none."""
+    scopes = [frame.f_globals for frame, _ in traceback.walk_stack(None)][::-1] + [
+        vars(sys.modules["__main__"])
+    ]
+    files = [
+        scope.get("__file__") for scope in scopes if scope.get("__name__") in ("__main__", "__mp_main__")
+    ]
+    return list(dict.fromkeys(Path(file).absolute() for file in files if file))
 
 
 def read(files: Iterable[Path]) -> dict[Path, bytes]:
@@ -82,12 +88,8 @@ def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
         return [f"Running the code that this job started with, from {os.environ[KEPT_CODE]}."]
     # Folders may have joined sys.path since, and what is really loaded counts for more than a guess.
     later = imports.reachable([], known=source.modules) | imports.loaded()
-    source = Snapshot(
-        source.script,
-        source.modules | later,
-        source.contents | read(set(later.values()) - source.contents.keys()),
-        source.commit,
-    )
+    contents = source.contents | read(set(later.values()) - source.contents.keys())
+    source = replace(source, modules=source.modules | later, contents=contents)
     record = describe(source)
     numbers = sorted(int(path.name) for path in run.glob("code/*") if path.name.isdecimal())
     folder = run / "code" / str(max(numbers, default=0))
@@ -128,6 +130,7 @@ def describe(source: Snapshot) -> dict[str, Any]:
     return {
         "commit": source.commit,
         "script": source.script and str(source.script),
+        "wrapped": source.wrapped and str(source.wrapped),
         "modules": modules,
         "files": files,
     }

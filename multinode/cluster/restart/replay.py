@@ -55,9 +55,10 @@ def main() -> None:
     record = json.loads((folder / "code.json").read_text())
     finder, script = KeptFinder(folder, record), record["script"]
     for file, about in record["files"].items():
-        if not about["copy"] and not finder.is_unchanged(file):
+        # A profiler, or another program that runs the script, reads it from its own path.
+        if (not about["copy"] or file == record["wrapped"]) and not finder.is_unchanged(file):
             print(
-                f"multinode: {file} has changed since this job started, and {folder} has no copy of it. "
+                f"multinode: {file} has changed since this job started, and cannot be run from {folder}. "
                 "To go on with today's files, submit the job again.",
                 file=sys.stderr,
             )
