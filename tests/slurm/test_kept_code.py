@@ -10,13 +10,7 @@ import sys
 import bare
 import pytest
 from cluster import ONE_EACH
-from harness import (
-    ROOT,
-    SCRIPTS,
-    TASKS,
-    beyond,
-    free_port,
-)
+from harness import ROOT, TASKS, beyond, free_port
 
 LOOP = """
 import os, signal, sys, torch, multinode
@@ -125,7 +119,7 @@ def test_ordinary_code_is_not_taken_for_a_secret():
 
 
 @pytest.mark.waits
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
 def test_a_kill_and_a_requeue_keep_the_curve_while_the_files_change(
     cluster, tiny, run, held, tmp_path, script
 ):
