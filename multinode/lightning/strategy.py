@@ -47,6 +47,9 @@ class JobStrategy(ParallelStrategy):
         self.loaded_ours = self.materialized = False
         self.scaler, self.complete_state = scaler or Scaler(job), complete_state
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "JobStrategy":
+        return self  # WeightAveraging copies the LightningModule, which may hold its strategy
+
     @property
     def root_device(self) -> torch.device:
         return self.job.device

@@ -73,6 +73,9 @@ class Validation:
         self.prefixes = ["val_", "val_ema_"] if ema else ["val_"]
         self.is_best = False  # by --keep_best
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Validation":
+        return self  # Lightning's WeightAveraging copies the module that holds this
+
     def __len__(self) -> int:
         return self.batches.passes(self.limit) * len(self.prefixes)
 
