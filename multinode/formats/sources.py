@@ -15,7 +15,8 @@ KINDS = dict.fromkeys(
 )
 KINDS |= {".bin": "tokens", ".npy": "tokens"}
 # A dataset's card and bookkeeping, which are not its data.
-ABOUT = r"(readme|license|citation)(\.\w+)?|(state|dataset_\w+)\.json|cache-\w+\.arrow|.*\.(md|py|idx)"
+ABOUT = r"(readme|license|citation)(\.\w+)?|cache-\w+\.arrow|.*\.(md|py|idx)"
+ABOUT += r"|(state|dataset_(infos?|dict))\.json"
 
 
 class Source(NamedTuple):
@@ -24,6 +25,15 @@ class Source(NamedTuple):
     train: list[Path]
     val: list[Path]  # empty if the data has no split for that
     left_out: dict[Path, str]  # with the reason
+    doubtful: tuple[Path, ...] = ()  # files to train on that may be meant to be held out
+
+    def refuse_doubtful(self) -> None:
+        if found := set(self.doubtful).intersection(self.train):
+            raise InputError(
+                f"--data: {self.name} can be read in two ways, since {min(found).name} may be meant to be "
+                "held out. Name the files to train on, as in --data=a.jsonl,b.jsonl, or give the job "
+                f"--val_data={min(found)}."
+            )
 
     def describe(self) -> list[str]:
         """Nothing for a single file."""
@@ -129,11 +139,13 @@ def locate(name: str) -> Source:
     if not is_dataset:
         card = [file for file in found if file.name == "README.md" and hub.front_matter(file) and plain]
         text = [file for file in found if file not in card]
-        return Source(name, None, text, [], dict.fromkeys(card, "a dataset's card"))
+        doubtful = splits.doubtful(text, root) if 2 * len(plain) > len(found) else ()
+        return Source(name, None, text, [], dict.fromkeys(card, "a dataset's card"), doubtful)
     named = splits.of_files(tokens or data, root)
     others = [file for file in found if file not in named and file.suffix != ".idx"]
     reason = "no token file" if tokens else "a dataset's card, code or bookkeeping"
-    return divide(named, dict.fromkeys(others, reason), name)
+    source = divide(named, dict.fromkeys(others, reason), name)
+    return source._replace(doubtful=splits.doubtful(tokens or data, root))
 
 
 def divide(named: dict[Path, str | None], left_out: dict[Path, str], name: str) -> Source:

@@ -14,6 +14,7 @@ SPLIT_OF_WORD = {word: split for split, words in SPLITS.items() for word in word
 # What follows a split's name in that of a shard or of a format, as in train-00000-of-00002-a09b74b3.json.gz
 NUMBERING = r"(?<![a-z])([0-9a-f]{8,}|of|part|shard|chunk)(?![a-z])"
 SUFFIXES = r"(\.(txt|text|raw|tokens|jsonl?|ndjson|[ct]sv|parquet|arrow|feather|bin|npy|gz|bz2|xz|zst))+$"
+FILLERS = {"data", "dataset", "set", "split", "examples", "samples"}  # words that say nothing of the content
 
 
 def mentioned(name: str) -> str | None:
@@ -22,11 +23,14 @@ def mentioned(name: str) -> str | None:
     return next((SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD), None)
 
 
+def words_of(name: str) -> tuple[str, ...]:
+    return tuple(re.findall("[a-z]+", re.sub(NUMBERING, "", re.sub(SUFFIXES, "", name.lower()))))
+
+
 def readings(path: Path) -> list[tuple[str, tuple[str, ...]]]:
     """Each split that a folder or the file may be named for, with the other words of that name."""
     found = []
-    for name in path.parts:
-        words = re.findall("[a-z]+", re.sub(NUMBERING, "", re.sub(SUFFIXES, "", name.lower())))
+    for words in map(words_of, path.parts):
         for place, word in enumerate(words):
             if word in SPLIT_OF_WORD:
                 found.append((SPLIT_OF_WORD[word], (*words[:place], *words[place + 1 :])))
@@ -64,3 +68,22 @@ def of_files(files: list[Path], root: Path) -> dict[Path, str | None]:
         return named
     # With no training split, train on the files outside any split, or on all if there are none.
     return {file: (split or "train") if unnamed else "train" for file, split in named.items()}
+
+
+def doubtful(files: list[Path], root: Path) -> tuple[Path, ...]:
+    """Those that are in no split, though their names may well be meant to hold them out.
+
+    Such are validation_set.txt, wiki_val.txt beside wiki.txt, and b_test.txt beside only a_train.txt.
+    """
+    named, paths = by_name(files, root), {file: file.relative_to(root) for file in files}
+    mentions = {mentioned(str(path)) for path in paths.values()}
+    if mentions <= {"val", "test"}:  # there is nothing to hold them out from
+        return ()
+    names = {words_of(part) for path in paths.values() for part in path.parts}
+    return tuple(
+        file
+        for file in files
+        for split, rest in readings(paths[file])
+        if not named[file] and split != "train"
+        if None not in mentions or rest in names or FILLERS.issuperset(rest)
+    )

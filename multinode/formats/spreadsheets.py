@@ -30,7 +30,7 @@ def read(file: Path, names: Collection[str], quotes: bool | None, tally: Tally) 
             tally.note("Lines above the header, which are left out", f"{file.name}:{number}")
 
     first = next(text, "")
-    if spaced := delimiter != "\t" and f"{delimiter} " in first:
+    if spaced := delimiter != "\t" and f"{delimiter} " in QUOTED_CELL.sub('""', first):
         tally.note("Files with a space after each delimiter, which is left out", file.name)
     quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
     text, end = itertools.chain([first], text), above
@@ -77,10 +77,17 @@ def find_header(file: Path, names: Collection[str]) -> tuple[int, str]:
         if found := cells(line, delimiter):
             candidates.append((number, delimiter if delimiter in line or is_tsv else NO_DELIMITER))
             # A line below one that is as wide is a row of data, whatever words it holds.
-            above = max((len(cells(title, delimiter)) for title in head[:number]), default=0)
+            earlier = (cells(other, delimiter) for other in head[:number])
+            above = max((len(other) for other in earlier if not is_title(other, found)), default=0)
             if not wanted.isdisjoint(found) and above < max(len(found), 2):
                 return candidates[-1]
     return candidates[0] if candidates else (len(head), delimiters[0])
+
+
+def is_title(line: list[str], below: list[str]) -> bool:
+    """Words with a number or a date, such as "Title,2024", are no header for a line that has only words."""
+    worded, worded_below = ([any(map(str.isalpha, cell)) for cell in cells] for cells in (line, below))
+    return any(worded[:1]) and not all(worded) and all(worded_below)
 
 
 def quotes_are_text(file: Path, above: int) -> bool:

@@ -69,6 +69,8 @@ class TextTask(Task):
             replaced = dict.fromkeys(source.val, "--val_data validates instead")
             left_out = {file: why for file, why in (source.left_out | replaced).items() if file not in taken}
             found[number] = source._replace(train=train, val=[], left_out=left_out)
+        for source in found:
+            source.refuse_doubtful()
         return found
 
     def val_sources(self) -> list[Source]:

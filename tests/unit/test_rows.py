@@ -42,6 +42,8 @@ def lines(texts):
     [
         ("a.csv", table("Id, Text", '1, "{}"'), PLAIN, '"Id" in 9 rows'),
         ("a.csv", table("Exported, in March\n\nid;text", "1;{}"), PLAIN, "above the header"),
+        ("a.csv", table("Title,2024\ntext,label", '"{}",1'), PLAIN, "above the header"),
+        ("a.csv", table('"a, b",text', "1,  x", "ab"), ["  x"] * 2, "2 of 2 rows"),
         ("a.csv", table("sep=;\ntext;a,b,c", "{};"), PLAIN, "9 of 9 rows"),
         ("a.csv", table("text", "{}"), PLAIN, "9 of 9 rows"),
         ("a.tsv", table("id\ttext", "1\t{}", TEXTS), TEXTS, "--quotes"),
@@ -62,6 +64,7 @@ def test_ordinary_files_are_read(tmp_path, name, content, expected, words):
     [
         ("a.jsonl", lines(["a", None] * 9), "a.jsonl:2: .* 9 of this file's 18 rows .*--max_skipped=0.5"),
         ("a.csv", "kind,body\ntext,Hello\nimage,Hi\n", "It has kind, body; --text_field"),
+        ("a.csv", "0,1\ntext,Hello\nimage,Hi\n", "It has 0, 1; --text_field"),
         ("a.tsv", 'text\n"a\nb"\n"c\nd"\n', "two ways. Pass --quotes=true"),
         ("a.csv", lines(PLAIN).encode("utf-16-le").decode(), "a.csv:1: not UTF-8"),
     ],
@@ -118,6 +121,7 @@ def test_a_word_inside_a_name_is_no_split(tmp_path):
     [
         ["train-00000-of-00001-a09b74b3ef9c3b56.jsonl", "validation-00000-of-00001-0c2f1a77d1e0aa31.jsonl"],
         ["c4-train.00000-of-01024.json", "c4-validation.00000-of-00008.json"],
+        ["dataset_train.json", "dataset_val.json"],
         ["train_sft/a.jsonl", "test_sft/b.jsonl"],
     ],
 )
@@ -126,6 +130,28 @@ def test_names_that_differ_only_in_their_split_are_splits(tmp_path, names):
     assert found == [names[:1], names[1:]] and not task.reads_differently(BEFORE)
     assert task.data_files() == [tmp_path / name for name in names]
     assert task.reads_differently({})  # format 1 knew no splits
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["training_data.jsonl", "validation_set.jsonl"],
+        ["books.jsonl", "wiki.jsonl", "eval_set.jsonl"],
+        ["wiki.txt", "wiki_val.txt"],
+        ["alpaca_train.json", "dolly_test.json"],
+    ],
+)
+def test_a_file_that_may_be_meant_to_be_held_out_needs_a_flag(tmp_path, names):
+    with pytest.raises(InputError, match=f"two ways.*--val_data=.*{names[-1]}"):
+        folder(tmp_path, names)
+    task = GPTTask(data=tmp_path, val_data=tmp_path / names[-1])
+    assert [[file.name for file in files] for files in task.file_sets()] == [names[:-1], names[-1:]]
+    assert len(GPTTask(data=",".join(str(tmp_path / name) for name in names)).data_files()) == len(names)
+
+
+def test_only_the_bookkeeping_of_a_dataset_is_left_out(tmp_path):
+    names = ["c.json", "dataset_a.json", "dataset_dict.json", "dataset_info.json"]
+    assert folder(tmp_path, names)[1][0] == names[:2]
 
 
 def test_a_word_inside_a_name_leaves_no_text_file_out(tmp_path):
