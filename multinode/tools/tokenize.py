@@ -54,6 +54,8 @@ def main(
         )
     if any(out.resolve().is_relative_to(source.name) for source in found):
         raise InputError(f"{out} is inside the data, which would then change. Choose a folder beside it.")
+    for source in found:
+        source.refuse_doubtful()
     splits = {"train": [f for s in found for f in s.train], "val": [f for s in found for f in s.val]}
     files = splits["train"] + splits["val"]
     if not files or (ready := [file for file in files if sources.kind(file) == "tokens"]):
