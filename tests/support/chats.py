@@ -40,6 +40,13 @@ TEMPLATES = {
         "<start>{{ m.role }}\n" + SAID + "{{ '<call>' if m.tool_calls else "
         "'<done>' if loop.last and m.role == 'assistant' else '<end>' }}"
     ),
+    "calls think until the answer": each(
+        "<start>{{ m.role }}\n"
+        "{% set answered = messages[loop.index:] | selectattr('role', 'eq', 'assistant')"
+        " | rejectattr('tool_calls') | list %}"
+        "{{ '' if m.tool_calls and answered else m.thinking ~ m.content }}" + CALLS + "<end>"
+    ),
+    "dated": each("<start>{{ m.role }}\n" + SAID + "<end>", before="{{ strftime_now('%d %b %Y') }}"),
     "no special tokens": each(
         "{{ '\\n' }}{{ m.role }}:" + SAID,
         "{{ tools or '' }}",

@@ -1,6 +1,7 @@
 """Turn a row of any of the usual layouts into a chat, as transformers' templates take it."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from multinode.formats.rows import Columns, Names, Unusable, whole_characters
@@ -19,6 +20,9 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
 ROLES |= dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant")
 GREETING = "Answers that open a chat, which are only context"
+# The first role of messages that are written as text, as they must be in a CSV file.
+FIRST_ROLE = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["'](\w+)""", re.DOTALL)
+OPENING_ROLES = {"prompt": ("system", "developer", "user"), "completion": ("assistant",)}
 
 
 class Chat(NamedTuple):
@@ -48,6 +52,8 @@ def of_row(columns: Columns, column: str | None) -> tuple[Chat, Names, list[str]
         rest, used = messages(columns[column], column), [column]
     else:
         prompt, rest, used = question_and_answer(columns, has)
+        for key in (key for key in used if is_messages_as_text(columns[key], key)):
+            notes.append(f'Rows whose "{key}" is a chat written as JSON')
     if "history" in has:
         prompt, used = history(columns["history"]) + prompt, [*used, "history"]
     if name := first_of(SYSTEMS, has):
@@ -90,15 +96,23 @@ def question_and_answer(columns: Columns, has: set[str]) -> tuple[list[Message],
     if not answer:
         empty = first_of(ANSWERS, set(columns))
         raise Unusable(f'"{empty}" is empty' if empty else f"there is no answer in {' or '.join(ANSWERS)}")
-    if question and isinstance(columns[question], list):
+    if question and (isinstance(columns[question], list) or is_messages_as_text(columns[question], question)):
         prompt, used = messages(columns[question], question), [question]
     elif used := [name for name in (question, *DETAILS) if name and name in has]:
         prompt = [{"role": "user", "content": "\n\n".join(text_in(columns[name], name) for name in used)}]
     else:
         raise Unusable("the question is empty")
-    if isinstance(columns[answer], list):
+    if isinstance(columns[answer], list) or is_messages_as_text(columns[answer], answer):
         return prompt, messages(columns[answer], answer), [*used, answer]
     return prompt, [{"role": "assistant", "content": text_in(columns[answer], answer)}], [*used, answer]
+
+
+def is_messages_as_text(value: Any, name: str) -> bool:
+    """Other JSON is text like any, such as an answer that lists people with their roles."""
+    if not (name in OPENING_ROLES and isinstance(value, str) and (found := FIRST_ROLE.match(value))):
+        return False
+    role = found[1].lower()
+    return ROLES.get(role, role) in OPENING_ROLES[name] and bool(re.search("content|value|tool_calls", value))
 
 
 def history(value: Any) -> list[Message]:

@@ -60,6 +60,8 @@ class Converter:
     def add_row(self, file: Path, number: int, columns: rows.Columns) -> rows.Names:
         """Returns the columns that it has used."""
         name, place = self.reading.names[0], f"{file.name}:{number}"
+        # pandas writes NaN for an empty cell, and no other value differs from itself.
+        columns = {key: value if value == value else None for key, value in columns.items()}
         holds_messages = isinstance(columns.get(name), list) or (name in chat.CHATS and name in columns)
         if not holds_messages and not self.is_chat(columns, f"{file}:{number}"):
             self.add_text(rows.text_of(columns, name), place)

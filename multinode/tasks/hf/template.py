@@ -3,9 +3,11 @@
 A template is a program, so its habits are found out by trying it on chats that we make up.
 """
 
+import functools
 import json
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -29,6 +31,9 @@ FUNCTION = {"name": "zqName", "arguments": {"zqKey": "zqValue"}}
 CALLS = [{"type": "function", "id": "zq1234567", "function": FUNCTION}]
 CALL = {"role": "assistant", "content": "", "tool_calls": CALLS}
 RESULT = {"role": "tool", "content": "zqResult", "name": "zqName", "tool_call_id": "zq1234567"}
+# Some templates write today's date, which would give the same file other tokens tomorrow. They get the date
+# that Llama 3's templates fall back on.
+DATE = datetime(2024, 7, 26)
 
 
 class Ending(NamedTuple):
@@ -67,7 +72,7 @@ class Template:
         self, messages: list[Message], tools: Any, ask: bool, spans: bool
     ) -> tuple[str, list[Span]]:
         """This is what apply_chat_template() calls. It also tells where the {% generation %} blocks are."""
-        source = self.tokenizer.get_chat_template(tools=tools)
+        source = with_fixed_date(self.tokenizer.get_chat_template(tools=tools))
         spans = spans and bool(re.search(r"\{%-?\s*generation\s*-?%\}", source))
         options = {"add_generation_prompt": ask, "return_assistant_tokens_mask": spans} | self.special
         chats: Any = [list(map(with_text_arguments, messages)) if self.arguments_as_text else messages]
@@ -147,11 +152,18 @@ class Template:
         text, spans = self.sample(chat.messages, chat.answers, chat.tools)
         samples = [(text, list(spans.values()))] if spans else []
         for number in (number for number in chat.answers if number not in spans):
-            text, own = self.sample(chat.messages[: number + 1], [number], chat.tools)
-            if not own:
-                raise Refused("the model's chat template rewrites an answer, so its tokens cannot be found")
-            samples.append((text, [own[number]]))
+            samples.append(self.sample_of_last(chat.messages[: number + 1], chat.tools))
         return samples
+
+    def sample_of_last(self, messages: list[Message], tools: Any) -> tuple[str, list[Span]]:
+        last = len(messages) - 1
+        text, own = self.sample(messages, [last], tools)
+        if not own:
+            # gpt-oss has the reasoning of calls in the prompt, and drops it once the final answer is there.
+            bare_text, own = self.sample([*map(bare_call, messages[:last]), messages[last]], [last], tools)
+            if not own or bare_text != text:
+                raise Refused("the model's chat template rewrites an answer, so its tokens cannot be found")
+        return text, [own[last]]
 
     def sample(self, messages: list[Message], answers: list[int], tools: Any) -> tuple[str, dict[int, Span]]:
         """The text, and where each answer is that it holds whole."""
@@ -229,6 +241,19 @@ class Template:
                 "template does not, or give a copy of this one another chat_template.jinja"
             )
         self.checked.add(key)
+
+
+@functools.cache
+def with_fixed_date(source: str) -> str:
+    """The template with each strftime_now("%Y") replaced by its result, such as "2024"."""
+    return re.sub(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""", lambda call: DATE.strftime(call[1]), source)
+
+
+def bare_call(message: Message) -> Message:
+    """Without what is said or thought before its tool calls, if it has any."""
+    if "tool_calls" not in message:
+        return message
+    return {key: value for key, value in message.items() if key not in REASONING} | {"content": ""}
 
 
 def labelled(message: Message, number: int) -> tuple[Message, dict[str, str]]:
