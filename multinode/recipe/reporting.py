@@ -75,7 +75,7 @@ def flags_json(plan: Plan, job: Job, run_id: str, done: int, adapters: Mapping[s
     if agents := job.torchrun_agents() - {""}:
         layout["agents"] = sorted(agents)  # by which ranks that torchrun starts again know their run
     about = {"format": FORMAT, "id": run_id, "samples": plan.facts.samples, **adapters}
-    about |= {"automatic": settings.automatic, "chosen": settings.chosen}
+    about |= {"automatic": settings.automatic, "chosen": settings.chosen, "data_recorded": True}
     return settings.values() | {"run": about, "versions": joining.versions(), "layout": layout}
 
 

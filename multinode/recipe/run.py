@@ -285,6 +285,7 @@ def check_source(source: Path | None, net: nn.Module) -> bool:
     frozen = {name for name, weight in net.named_parameters() if not weight.requires_grad}
     adapters_only = adapters.has_adapters(net) and frozen.isdisjoint(tensors)
     if source:
+        sameness.check_output_adapter(source, tensors, net)
         weights = Weights(net, keep_names=True)
         load.check_fit(weights.without_frozen() if adapters_only else weights, source, tensors)
     if source and adapters_only:

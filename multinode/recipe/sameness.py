@@ -1,5 +1,6 @@
 """A resumed run goes on with the same data and the same base model, or stops and says why."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,8 @@ def data_change(plan: Plan, before: dict[str, Any], now: dict[str, Any]) -> str 
     if stored["run"]["samples"] != sizes:
         old = stored["run"]["samples"]
         return f"this run has {old} training and validation samples, and now there are {sizes}"
-    if not before:
-        return plan.settings.task.reads_differently(stored)
+    if not before:  # the run is older than data.json, or that has been deleted
+        return None if stored["run"].get("data_recorded") else plan.settings.task.reads_differently(stored)
     for name, size in zip(("training", "validation"), sizes, strict=True):
         if size is None and before["ranks"] != now["ranks"]:
             continue  # a stream may begin elsewhere on another number of ranks
@@ -96,6 +97,16 @@ def check_scales(source: Path, net: nn.Module) -> None:
         raise InputError(
             f"the adapters of {source} were trained at the scale {before[0]:g}, which is alpha / rank, and "
             f"this model's is {adapters.scales(net)[0]:g}. Give the same --lora_alpha."
+        )
+
+
+def check_output_adapter(source: Path, saved: Collection[str], net: nn.Module) -> None:
+    """For weights that come without their run's flags.json, or against a flag that the user gave."""
+    before, now = (any(".lm_head.lora_" in name for name in names) for names in (saved, net.state_dict()))
+    if before != now and adapters.has_adapters(net) and any(".lora_" in name for name in saved):
+        raise InputError(
+            f"{source} has {'an' if before else 'no'} adapter on the output layer, unlike this model. With "
+            f"the hf task, pass --lora_output={str(before).lower()}."
         )
 
 

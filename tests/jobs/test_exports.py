@@ -130,6 +130,15 @@ def test_lora_learns_to_stop_at_a_token_that_its_base_never_saw(
     assert tokenizer.decode(said[0]).endswith("assistant\nYes<end>")
 
 
+def test_text_gets_no_adapter_on_the_output_layer_nor_does_its_run_later(train, flags, run, tmp_path):
+    never_saw_the_closing_token(flags["model"], tied=True)
+    text = save(tmp_path / "text.jsonl", [{"text": "Hi"}] * 8)
+    train("vanilla", 1, flags, data=text, val_data=text, lora_rank=2, stop_after=1).ok()
+    train("vanilla", 1, flags, resume=True, new_data=True, lora_output=True).refused("would change the model")
+    train("vanilla", 1, flags, resume=True, new_data=True).ok()
+    assert not [name for name in load.weights_in(run / "checkpoints/step_3") if "lm_head" in name]
+
+
 def test_a_run_from_before_the_flags_for_the_output_layer_keeps_its_model(train, flags, run):
     untie_in_the_file_alone(base := flags["model"])
     weights = load_file(base / "model.safetensors")
@@ -140,6 +149,9 @@ def test_a_run_from_before_the_flags_for_the_output_layer_keeps_its_model(train,
     del stored["lora_output"], stored["own_output"]
     (run / "flags.json").write_text(json.dumps(stored))
     export.main(run, None, merge=True)
+    flags |= {"lora_rank": 2, "run_name": "second", "init_from": run}
+    train("vanilla", 1, flags, lora_output=True).refused("--lora_output=false")
+    train("vanilla", 1, flags).ok()
     train("vanilla", 1, {"resume": True, "accelerator": "cpu"}).ok()
     assert not [name for name in load.weights_in(run / "checkpoints/step_3") if "lm_head" in name]
 

@@ -1,11 +1,14 @@
 """A resume goes on with the same data and the same base model, or stops and says why."""
 
+import json
 import shutil
 
 import bare
 import pytest
-from harness import TASKS, beyond, steps_saved
+from harness import ROOT, TASKS, beyond, steps_saved, words
 from PIL import Image
+
+from multinode.recipe.flags import precedence
 
 AGAIN = {"resume": True, "accelerator": "cpu"}
 LABELLED = """
@@ -114,3 +117,17 @@ def test_a_new_stream_starts_at_its_beginning_also_after_a_crash(train, run, tmp
     shutil.rmtree(run / "checkpoints/step_3")
     train("vanilla", 1, AGAIN, stop_after=3).ok()
     assert (tmp_path / "seen_0").read_text().split() == [str(number) for number in range(12)] * 2
+
+
+def test_a_run_whose_record_of_its_data_is_deleted_goes_on_unchecked(train, tiny, run, tmp_path, corpus):
+    (data := tmp_path / "a.jsonl").write_text(json.dumps({"text": corpus.read_text()}))
+    train("vanilla", 1, tiny, data=data, stop_after=1).ok()
+    (run / "data.json").unlink()
+    train("vanilla", 1, AGAIN, stop_after=2).ok()
+
+
+def test_new_data_of_an_older_run_may_not_skip_any_number_of_rows(run, corpus):
+    shutil.copytree(ROOT / "tests/released/format_2/run", run)
+    flags = words({"out_dir": run.parent, "run_name": "run", "resume": True, "data": corpus})
+    assert precedence.read(flags).task.max_skipped == 1
+    assert precedence.read([*flags, "--new_data"]).task.max_skipped is None

@@ -6,6 +6,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import torch
 from chats import TEMPLATES, answer, random_model, save, save_model, save_tokenizer, user
 
 from multinode import InputError
@@ -87,6 +88,17 @@ def test_an_answer_that_the_template_rewrites_later_gets_a_sample_of_its_own(tas
     assert trained(task([two], "three endings")) == [["B<done>"], ["A<done>"]]
 
 
+@pytest.mark.parametrize("key", ["thinking", "content"])
+def test_a_call_whose_reasoning_the_final_answer_removes_gets_a_sample_of_its_own(task, key):
+    turns = [user("Q"), answer("", tool_calls=[CALL]) | {key: "Why"}, RESULT, answer("A")]
+    call, final = marked(task([{"messages": turns}], "calls think until the answer"))
+    assert call.endswith(f"⟦Why{CALLED}<end>⟧") and final.endswith("⟦A<end>⟧") and "Why" not in final
+
+
+def test_the_tokens_do_not_depend_on_the_day(task):
+    assert marked(task([SIMPLE], "dated"))[0].startswith("26 Jul 2024<start>")
+
+
 @pytest.mark.parametrize(
     "template, row, part",
     [
@@ -134,6 +146,9 @@ LAYOUTS = [
         {"conversations": [SHAREGPT[0], {"from": "function_call", "value": json.dumps(CALL["function"])}]},
         Q + A.replace("A", CALLED),
     ),
+    ({"instruction": "Q", "output": "A"} | dict.fromkeys(["input", "system", "text"], float("nan")), Q + A),
+    ({"prompt": json.dumps([user("Q")]), "completion": json.dumps([answer("A")])}, Q + A),
+    ({"prompt": "Q", "completion": '[{"role": "cook"}]'}, Q + A.replace("A", '[{"role": "cook"}]')),
     ({"text": "<s>Hi</s>"}, "<s>⟦Hi</s>⟧"),
     ({"text": "Hi"}, "<s>⟦Hi</s>⟧"),
 ]
@@ -205,3 +220,19 @@ def test_an_earlier_run_is_told_if_its_rows_now_read_differently(task):
     assert "first token" in task([SIMPLE], None).reads_differently(BEFORE)
     for row, _ in (LAYOUTS[3], LAYOUTS[4], LAYOUTS[7], LAYOUTS[-2]):
         assert "a.jsonl:2" in task([SIMPLE, row], "no system").reads_differently(BEFORE)
+
+
+@pytest.mark.parametrize("dtype, heads", [(torch.float32, 4), (torch.bfloat16, 2)])
+def test_only_bf16_gives_shared_heads_to_the_attention_kernel(monkeypatch, dtype, heads):
+    model, ids, seen = random_model().to(dtype), torch.arange(9)[None], []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def watched(query, key, *more, **options):
+        seen.append(key.size(1))
+        return attend(query, key, *more, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    logits = model(ids).logits
+    model.set_attn_implementation("eager")
+    assert seen == [heads] * 2
+    assert dtype == torch.bfloat16 or torch.allclose(logits, model(ids).logits, atol=1e-5)

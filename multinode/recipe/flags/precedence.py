@@ -69,6 +69,7 @@ def read(argv: list[str]) -> Settings:
         **{name: values[name] for name in values if name in ours},
         **stored_values(shadowed, parsing.options(Flags)),
     )
+    values = of_the_output_layer(flags.init_from, fields, bool(values.get("lora_rank"))) | values
     for name, option in fields.items():
         if option.default is dataclasses.MISSING and name not in values:
             raise InputError(f"the task {task_name} needs --{name}")
@@ -227,6 +228,8 @@ def remembered(
     forgotten -= set() if started else {"init_from"}
     if given.get("new_data") and started:  # the length stays, though an epoch has another size now
         forgotten |= {"epochs"}
+    if given.get("new_data") and (UNSTORED | stored)["max_skipped"] == 1:  # which was for the old rows
+        forgotten |= {"max_skipped"}
     if given.get("strategy", stored.get("strategy")) != stored.get("strategy"):
         forgotten |= STRATEGY_OPTIONS
     values = {name: value for name, value in stored_values(stored, known).items() if name not in forgotten}
@@ -236,6 +239,14 @@ def remembered(
     if "strategy" in automatic:  # these came with that choice
         values = {name: v for name, v in values.items() if name not in stored["run"].get("chosen", [])}
     return values | dict.fromkeys(automatic, "auto")
+
+
+def of_the_output_layer(source: Path | None, fields: dict[str, Option], lora: bool) -> dict[str, Any]:
+    """The weights of --init_from fit only an output layer that is built as their run built it."""
+    folder = run_of(source) if source and "own_output" in fields else None
+    stored = stored_values(folder.read(), fields) if folder else {}
+    names = ("own_output", "lora_output") if lora else ("own_output",)
+    return {name: stored[name] for name in names if name in stored}
 
 
 def overlay(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:

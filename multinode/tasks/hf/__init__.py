@@ -18,7 +18,7 @@ from multinode.formats import cache, rows, sources, tokenizing
 from multinode.formats.tally import Tally, read_tally
 from multinode.tasks import Task, chunked_loss, flag
 from multinode.tasks.adapters import has_adapters
-from multinode.tasks.hf import chat, lora, packing, parallel, pretrained, samples
+from multinode.tasks.hf import attention, chat, lora, packing, parallel, pretrained, samples
 from multinode.tasks.hf.pretrained import Base
 from multinode.tasks.hf.template import PLAIN, Template
 from multinode.tasks.hooks import ExactMetrics, TensorParallel
@@ -27,6 +27,7 @@ from multinode.tasks.text import TextTask
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()  # every rank would draw its own
+transformers.AttentionInterface.register("sdpa", attention.sdpa)
 
 # Their loss is the plain cross-entropy of the output layer, which we can therefore compute in chunks.
 PLAIN_LOSS = ("gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
@@ -50,7 +51,7 @@ class HFTask(TextTask, TensorParallel):
     )
     lora_output: bool | None = flag(
         None,
-        "an adapter on the output layer too; by default if the base never saw the token that ends an answer",
+        "an adapter on the output layer too; by default for chats, if the base never saw their closing token",
     )
     own_output: bool = flag(
         True, "keep an output layer that the model's files hold although its config ties it"
@@ -220,7 +221,7 @@ class HFTask(TextTask, TensorParallel):
     def reads_differently(self, stored: dict[str, Any]) -> str | None:
         if reason := super().reads_differently(stored):
             return reason
-        if any("chats" in read_tally(path)[0].counts for path in self.cached_copies()):
+        if self.has_chats():
             if self.probed_template.tokenizer.chat_template == "{{ bos_token }}" + PLAIN:
                 return "chats now begin with the tokenizer's first token, as text does"
             if not self.probed_template.is_simple():
@@ -274,8 +275,13 @@ class HFTask(TextTask, TensorParallel):
                 )
             if not self.lora_rank:
                 return model
-            on_output = self.never_saw_closing_token(model) if self.lora_output is None else self.lora_output
-            return lora.add_adapters(model, self.lora_rank, self.lora_alpha or 2 * self.lora_rank, on_output)
+            if self.lora_output is None:  # flags.json gets the result, for an export has no data to look at
+                self.lora_output = self.has_chats() and self.never_saw_closing_token(model)
+            alpha = self.lora_alpha or 2 * self.lora_rank
+            return lora.add_adapters(model, self.lora_rank, alpha, self.lora_output)
+
+    def has_chats(self) -> bool:
+        return any("chats" in read_tally(path)[0].counts for path in self.cached_copies())
 
     def never_saw_closing_token(self, model: Any) -> bool:
         output = model.get_output_embeddings().weight
