@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import itertools
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -14,9 +15,10 @@ import torch
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader
 
+from multinode.cluster import signals
 from multinode.cluster.group import PendingSum
 from multinode.cluster.job import Job
-from multinode.data import stream_libraries
+from multinode.data import stream_libraries, stream_replay
 from multinode.data.batches import Batch, Batches, StepBatches, seed_everything
 from multinode.errors import InputError, need
 
@@ -93,25 +95,46 @@ class Stream(Batches):
         )
         if place["ended"]:
             return loader, iter(())
-        saved = place["loader"]
-        if not saved:
-            return loader, iter(loader)
-        if stream_libraries.has_streams_state(saved) and not stream_libraries.shuffle_buffers(self.stream):
-            loader.load_state_dict(copy.deepcopy(saved))
-            return loader, iter(loader)
-        return loader, self.replay(iter(loader), stream_libraries.batches_read(saved))
+        loader.load_state_dict(copy.deepcopy(place["loader"]))
+        return loader, iter(loader)
 
-    def replay(self, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
-        """Read the epoch again up to the saved place, which also fills any shuffle buffer as it was."""
-        self.job.say(f"Reading {count:,} batches of the stream again, to find its place.")
+    def resume(self, place: dict[str, Any]) -> tuple[Any, Iterator[Batch], dict[str, Any]]:
+        """Open the stream at a saved place. All ranks call this together, and all take the same way."""
+        job, saved = self.job, place["loader"]
+        has_state = not saved or stream_libraries.has_streams_state(saved)
+        buffered = sum(buffer.buffer_size for buffer in stream_libraries.shuffle_buffers(self.stream))
+        count = stream_libraries.batches_read(saved) if saved and (buffered or not has_state) else 0
+        most, can_fall_back = max(job.gather(count)), all(job.gather(has_state))
+        if not most:
+            return *self.open(place), place
+
+        if not place.get("lost_buffer"):  # after that, reading the epoch again would lead to another place
+            job.say(f"Reading {most:,} batches of the stream again, to find its place.")
+            seconds = stream_replay.half_the_time_left(job) if can_fall_back else math.inf
+            loader, batches = self.open(place | {"loader": {}} if count else place)
+            if all(job.gather(self.replay(batches, count, seconds))):
+                return loader, batches, place
+            if "stop" in job.gather(signals.reason()) or not can_fall_back:
+                raise stream_replay.interrupted(most)
+        job.say(
+            "Warning: reading this epoch again takes too long, so the stream goes on from its own state. The "
+            f"epoch loses what was in its buffers, up to {buffered * place['workers']:,} samples a rank."
+        )
+        return *self.open(place), place | {"lost_buffer": True}
+
+    def replay(self, batches: Iterator[Batch], count: int, seconds: float) -> bool:
+        """Read the epoch again, which fills any shuffle buffer as it was. Returns whether that got done."""
+        deadline = stream_replay.Deadline(seconds)
         for number in range(count):
+            if deadline.missed(number / count):
+                return False
             self.job.mark("loading data", slow=True)  # progress, so that the watchdog waits for any length
             if next(batches, None) is None:
                 raise InputError(
                     f"the stream ends after {number:,} batches, and the checkpoint has read {count:,} of "
                     "this epoch. Resume with the data that the run was trained on."
                 )
-        return batches
+        return True
 
     def after(self, done: int, last: int | None = None) -> Iterator[StepBatches]:
         job, sampler = self.job, self.sampler
@@ -126,13 +149,14 @@ class Stream(Batches):
             return ours + [Batch(None, 0) for _ in range(sampler.accumulation - len(ours))], place, pending
 
         job.mark("loading data", done + 1, slow=True)
-        loader, batches = self.open(self.place)
-        ahead, place, pending = read_step(self.place)
+        loader, batches, place = self.resume(self.place)
+        ahead, place, pending = read_step(place)
         for step in range(done + 1, 2**62 if last is None else last + 1):
             with self.loading(step, slow=step == done + 1):
                 if not pending.read()[1]:  # every rank's share has ended
                     job.mark("loading data", step, slow=True)
                     place = place | {"epoch": place["epoch"] + 1, "loader": {}, "ended": False}
+                    place.pop("lost_buffer", None)
                     loader, batches = self.open(place)
                     ahead, place, pending = read_step(place)
                     if not pending.read()[1]:

@@ -1,6 +1,7 @@
 """A task may return an IterableDataset."""
 
 import itertools
+import math
 import warnings
 from collections import Counter
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 import torch
 from harness import TASKS, beyond, rows
 
-from multinode.data import seed_everything, stream_libraries
+from multinode.data import seed_everything, stream_libraries, stream_replay
 from multinode.data.stream import Stream
 from multinode.errors import InputError
 
@@ -64,9 +65,39 @@ def test_a_webdataset_may_have_fewer_shards_than_there_are_workers(train, tmp_pa
 def test_the_watchdog_hears_of_every_batch_that_is_read_again():
     marks = []
     stream = SimpleNamespace(job=SimpleNamespace(say=print, mark=lambda *_, slow: marks.append(slow)))
-    assert next(Stream.replay(stream, iter(range(9)), 7)) == 7 and marks == [True] * 7
+    assert Stream.replay(stream, batches := iter(range(9)), 7, math.inf)
+    assert next(batches) == 7 and marks == [True] * 7
     with pytest.raises(InputError, match="ends after 5 batches"):
-        Stream.replay(stream, iter(range(5)), 7)
+        Stream.replay(stream, iter(range(5)), 7, math.inf)
+
+
+def test_a_replay_that_takes_too_long_gives_way_to_the_streams_own_state(train, tmp_path):
+    flags = FLAGS | {"kind": "datasets", "buffer": 4, "global_batch_size": 4, "workers": 1}
+    train("vanilla", 2, flags, stop_after=2).ok()
+    late = train("vanilla", 2, flags, {"LATE": 1}, resume=True, stop_after=3).ok().log
+    later = train("vanilla", 2, flags, resume=True, stop_after=4).ok().log
+    assert "up to 4 samples a rank" in late and "up to 4 samples" in later and "stream again" not in later
+    seen = [number for rank in take_seen(tmp_path) for batch in rank for number in batch]
+    assert len(seen) == len(set(seen)) > 12
+
+
+def test_a_signal_ends_a_long_replay(train, run):
+    train("vanilla", 1, FLAGS, stop_after=2).ok()
+    train("vanilla", 1, FLAGS, {"SIGNAL": "SIGUSR1"}, resume=True).failed("read again", "state_dict()")
+    flags = FLAGS | {"kind": "datasets", "buffer": 4, "run_name": "with_state"}
+    train("vanilla", 1, flags, stop_after=2).ok()
+    train("vanilla", 1, flags, {"SIGNAL": "SIGTERM"}, resume=True).failed("has trained nothing")
+    assert "Stopped at step 3" in train("vanilla", 1, flags, {"SIGNAL": "SIGUSR1"}, resume=True).ok().log
+
+
+def test_a_replay_may_take_half_the_time_left_and_gives_up_once_it_is_behind(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr(stream_replay, "time", clock)
+    job = SimpleNamespace(once=lambda work: work(), clock=SimpleNamespace(end=2100))
+    deadline = stream_replay.Deadline(stream_replay.half_the_time_left(job))
+    for now, done, missed in [(190, 0, False), (300, 0.3, False), (300, 0.1, True), (1101, 1, True)]:
+        clock.monotonic = lambda now=now: now
+        assert deadline.missed(done) == missed
 
 
 def test_a_shuffle_with_no_seed_is_refused_also_inside_another_stream():

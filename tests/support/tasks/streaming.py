@@ -1,7 +1,10 @@
 """Numbered samples from a stream. Each rank writes down those that it trains on."""
 
 import io
+import math
+import os
 import random
+import signal
 import tarfile
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from multinode import Task, TensorParallel
+from multinode.data import stream_replay
 
 SHARDS = [range(31), range(31, 40), range(40, 48)]
 
@@ -41,6 +45,12 @@ class Streaming(Task, TensorParallel):
             Path(f"{index}.jsonl").write_text("".join(f'{{"number": {number}}}\n' for number in shard))
 
     def datasets(self):
+        # These stand in for a replay that is too long for the job.
+        if os.environ.get("LATE"):  # on rank 1 alone, which the others must follow
+            stream_replay.half_the_time_left = lambda job: 0 if job.rank == 1 else math.inf
+        if name := os.environ.get("SIGNAL"):
+            stream_replay.AFTER_SIGNAL = 0
+            os.kill(os.getpid(), signal.Signals[name])
         if self.kind == "webdataset":
             import webdataset as wds
 
