@@ -215,6 +215,7 @@ class Autosave(L.Callback):
         position.finish_step(trainer, validate)
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
+        self.before_validation = None  # with no batches to validate, on_validation_end() is not called
         if self.between_steps:
             self.job.begin_step(self.done + 1)
         self.job.mark("forward", slow=self.first)

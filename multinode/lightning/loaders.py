@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from multinode.checkpoint import generators
 from multinode.cluster.job import Job
-from multinode.lightning import position
+from multinode.data import stream_replay
+from multinode.lightning import other_ranks, position
 
 # Only reading its batches again brings a worker's generators to where they were. For late steps of a long
 # epoch that could take a job's whole time, so after this many seconds the batches are skipped unread.
@@ -29,6 +29,7 @@ class DataPosition:
         self.job, self.loop = job, trainer.fit_loop
         self.noted: dict[str, Any] = {}  # of this epoch
         self.setup: dict[str, Any] = {}  # of the last call to train_dataloader(), which may draw samples
+        self.saved_ranks = job.world_size  # those that wrote the checkpoint that this job resumes
 
     @property
     def loaders(self) -> list[Any]:
@@ -59,9 +60,12 @@ class DataPosition:
 
     def repeat_setup(self, saved: dict[str, Any]) -> None:
         self.setup = saved.get("setup", {})
+        self.saved_ranks = saved["sizes"]["ranks"] if "sizes" in saved else self.job.world_size
 
     def note_setup(self) -> None:
         if self.loop._combined_loader is None and self.setup:  # the job resumes
+            saved, present = self.setup["generators"], generators.capture(self.job.device)
+            self.setup["generators"] = other_ranks.own_generators(self.job, self.saved_ranks, saved, present)
             generators.restore(self.setup["generators"], self.job.device)
         elif self.loop._combined_loader is None or self.loop._should_reload_train_dl:
             self.setup = {
@@ -86,8 +90,15 @@ class DataPosition:
     def states(self) -> list[dict[str, Any]]:
         return copy.deepcopy(self.loop._combined_loader._state_dicts())
 
+    def sizes(self) -> dict[str, Any]:
+        return {
+            "ranks": self.job.world_size,
+            "batches": self.loop.trainer.num_training_batches,
+            "global batch": other_ranks.global_batch_size(self.loaders),
+        }
+
     def state_dict(self) -> dict[str, Any]:
-        state = self.noted | {"step": self.capture(), "setup": self.setup}
+        state = self.noted | {"step": self.capture(), "setup": self.setup, "sizes": self.sizes()}
         if not self.reads_ahead:
             state |= {"states": self.states(), "batches": self.loop._data_fetcher.fetched}
         return state
@@ -97,14 +108,46 @@ class DataPosition:
         self.noted, trainer = dict(saved), self.loop.trainer
         if "setup" in saved:
             self.loop._last_train_dl_reload_epoch = saved["setup"].get("epoch", 0)
+        if "sizes" in saved and saved["sizes"]["ranks"] != self.job.world_size:
+            self.separate_generators(saved["sizes"]["ranks"])
+            self.move_to_same_share(saved["sizes"], epoch_is_over)
         if not epoch_is_over:
             # A training_step() that takes the iterator may read several batches.
-            count = saved.get("batches", position.trained_batches(trainer))
+            count = self.noted.get("batches", position.trained_batches(trainer))
             self.go_to_batch(min(count, trainer.num_training_batches - 1))
         elif saved["states"]:  # the next epoch's order may follow from the state
             self.loop._combined_loader._load_state_dicts(copy.deepcopy(saved["states"]))
             iter(self.loop._data_fetcher)
         self.restore_generators("step")
+
+    def separate_generators(self, ranks: int) -> None:
+        def flat(captured: dict[str, Any]) -> dict[Any, Any]:
+            return {**captured["global"], **dict(enumerate(captured["loaders"]))}
+
+        present = flat(self.capture())
+        for moment in ("iterator", "first batch", "read ahead", "step"):
+            if captured := self.noted.get(moment):
+                own = other_ranks.own_generators(self.job, ranks, flat(captured), present)
+                loaders = [own.pop(number) for number in range(len(captured["loaders"]))]
+                self.noted[moment] = {"global": own, "loaders": loaders}
+
+    def move_to_same_share(self, old: dict[str, Any], epoch_is_over: bool) -> None:
+        """On another number of ranks, an epoch has another number of batches."""
+        trainer, progress = self.loop.trainer, self.loop.epoch_loop.batch_progress.current
+        trained, new = progress.ready, self.sizes()
+        if epoch_is_over:  # Lightning tells by the batch's number that the epoch's validation is due
+            progress.increment_by(0 if new["batches"] == math.inf else new["batches"] - trained)
+            return
+        place, exact = other_ranks.same_place(trained, trainer.accumulate_grad_batches, old, new)
+        progress.increment_by(place - trained)
+        if "batches" in self.noted:
+            self.noted["batches"] = self.noted["batches"] * place // trained
+        if not exact:
+            self.job.say(
+                f"Warning: {old['ranks']} ranks had trained {trained:,} batches of this epoch, and these "
+                f"{new['ranks']} go on after batch {place:,}, which is about the same share of it. So this "
+                "epoch may repeat some samples, or leave some out."
+            )
 
     def go_to_batch(self, count: int) -> None:
         indexed = [loader for loader in self.loaders if has_indices(loader)]
@@ -119,9 +162,10 @@ class DataPosition:
                 "state_dict(), such as torchdata's StatefulDataLoader, would go on at once."
             )
         skipped = [loader for loader in indexed if loader not in replayed]
-        in_time = self.read(count, skipped, REPLAY_SECONDS if replayed else math.inf)
-        if not all(self.job.gather(in_time)):
-            self.read(count, indexed, math.inf)
+        seconds = min(REPLAY_SECONDS, stream_replay.half_the_time_left(self.job))
+        if not all(self.job.gather(self.read(count, skipped, seconds if replayed else math.inf))):
+            if not (replayed and self.read(count, indexed, math.inf)):
+                raise stream_replay.interrupted(count)
             persistent = indexed
         if persistent:
             self.job.say(
@@ -130,11 +174,11 @@ class DataPosition:
             )
 
     def read(self, count: int, skipped: list[Any], seconds: float) -> bool:
-        """Open the loaders and pass `count` batches, unless that takes longer than `seconds`."""
+        """Open the loaders and pass `count` batches, unless `seconds` are over or a signal comes."""
         fetcher, combined = self.loop._data_fetcher, self.loop._combined_loader
-        deadline = time.monotonic() + seconds
+        deadline = stream_replay.Deadline(seconds)
         self.job.mark("loading data", slow=True)
-        self.open(skipped, count - 1)
+        self.open(skipped, max(count - 1, 0))
         opened = list(iterators := combined._iterator.iterators)
         for index, loader in enumerate(self.loaders):
             if has_state(loader):
@@ -146,7 +190,7 @@ class DataPosition:
                 self.restore_generators("first batch")
             next(combined, None)
             self.job.mark("loading data", slow=True)
-            if time.monotonic() > deadline:
+            if deadline.missed():
                 return False
         for index, loader in enumerate(self.loaders):
             if has_state(loader):

@@ -74,7 +74,7 @@ class RankState:
 
 
 def read_rank_state(job: Job, folder: Path) -> dict[str, Any] | None:
-    """On more ranks than saved it, the further ones get copies."""
+    """On more ranks than saved it, the further ones get copies. DataPosition sees to their generators."""
     file = folder / "rank_0.pt"
     if not file.exists() or not (first := extras.read(file).get(ENTRY)):
         return None
@@ -92,7 +92,10 @@ def has_start_hooks(trainer: Any) -> bool:
     module = trainer.lightning_module
     callbacks = [one for one in trainer.callbacks if not isinstance(one, ProgressBar | LearningRateMonitor)]
     in_module = is_overridden("on_train_start", module) or is_overridden("on_train_epoch_start", module)
-    return in_module or any(is_overridden("on_train_epoch_start", one, L.Callback) for one in callbacks)
+    at_epoch_start = any(is_overridden("on_train_epoch_start", one, L.Callback) for one in callbacks)
+    # In on_train_start(), Lightning's callbacks and ours change nothing that a checkpoint holds.
+    packages = {getattr(one.on_train_start, "__module__", "").partition(".")[0] for one in callbacks}
+    return in_module or at_epoch_start or not packages <= {"lightning", "multinode"}
 
 
 def stopped_early(trainer: Any, checkpoint: dict[str, Any]) -> bool:

@@ -106,6 +106,34 @@ def test_a_stop_in_a_validation_saves_what_was_there_before_it(project):
     assert not assert_same(logs, project(case="validation", plain=1).ok().log)
 
 
+@pytest.mark.parametrize("case", ["empty validation", "start hook"])
+def test_a_validation_without_batches_and_a_callbacks_start_hook_disturb_no_resume(project, case):
+    logs = [stop(project, "TERM", 4, case=case, every=0), project(case=case).ok().log]
+    assert not assert_same(logs, project(case=case, plain=1).ok().log)
+
+
+def test_a_signal_ends_a_long_replay(project):
+    stop(project, "TERM", 2, case="validation", data="streamed")
+    project(case="validation", data="streamed", signalled=1).failed("has trained nothing", "state_dict()")
+
+
+@pytest.mark.parametrize(
+    "before, step, after, repeated", [(1, 2, 2, 0), (2, 1, 3, 8), beyond(2, 2, 1, 0), beyond(2, 3, 1, 0)]
+)
+def test_other_ranks_go_on_at_the_same_share_of_the_epoch(project, before, step, after, repeated):
+    flags = {"case": "validation", "data": "split", "batches": 6, "epochs": 1}
+    first, second = stop(project, "TERM", step, before, **flags), project(after, **flags).ok().log
+
+    def of_all(log, wanted):
+        return [numbers[3:] for rank in range(3) for kind, numbers in notes(log, rank) if kind == wanted]
+
+    samples = sum(of_all(first + second, "samples"), [])
+    assert set(samples) == set(range(24)) and len(samples) == 24 + repeated
+    assert ("may repeat some samples" in second) == bool(repeated)
+    draws = sum(of_all(first + second, "draws"), [])
+    assert len(set(draws)) == len(draws) and len(of_all(second, "validation")) == after
+
+
 @pytest.mark.matrix
 def test_batches_that_take_too_long_to_read_again_are_skipped(project):
     logs = [stop(project, "TERM", 5, case="validation", data="slow")]

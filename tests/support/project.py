@@ -18,7 +18,7 @@ import torchmetrics
 from lightning.pytorch import callbacks
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import multinode
 from multinode.lightning import Autosave, Checkpoints, join, placement, quiet
@@ -74,6 +74,8 @@ def training_data():
         return StatefulDataLoader(Augmented(), 4, shuffle=True)
     if DATA == "resampled":
         return DataLoader(POINTS + noise(), 4, shuffle=True)
+    if DATA == "split":
+        return DataLoader(POINTS, 4, sampler=DistributedSampler(POINTS, RANKS, RANK))
     workers = {"num_workers": 2, "multiprocessing_context": "fork"}
     return {
         "fixed": DataLoader(POINTS, 4),
@@ -116,6 +118,9 @@ class Module(L.LightningModule):
 
     def training_step(self, batch):
         x = sum(batch) if DATA == "two" else batch
+        if DATA == "split":
+            self.note("samples", *((x[:, None] == POINTS).all(2).nonzero()[:, 1]))
+            self.note("draws", torch.rand(()), np.random.rand(), random.random())
         y = self.head(self.dropout(self.backbone(self.scale(x))))
         loss = (y - 1 - noise()).square().mean()
         self.log("train_loss", 5.0 + self.current_epoch, on_step=False, on_epoch=True, batch_size=1)
@@ -154,7 +159,7 @@ class Module(L.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.Adam((p for p in self.parameters() if p.requires_grad), lr=0.02)
         plateau = {"scheduler": lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)}
-        plateau["monitor"] = "train_loss" if CASE == "no validation" else "val_loss"
+        plateau["monitor"] = "train_loss" if CASE in ("no validation", "empty validation") else "val_loss"
         alone = CASE in ("swa", "unfreezing", "short last step")
         return [optimizer], [lr_scheduler.StepLR(optimizer, 1, 0.9), *([] if alone else [plateau])]
 
@@ -173,6 +178,11 @@ class Fault(L.Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+class Shrinking(L.Callback):
+    def on_train_start(self, trainer, module):
+        module.head.weight.data /= 2
+
+
 quiet()
 best = callbacks.ModelCheckpoint(monitor="train_loss", save_on_train_epoch_end=True)
 if CASE == "improving":
@@ -183,6 +193,7 @@ own = {
     "finder": [
         callbacks.LearningRateFinder(num_training_steps=20, early_stop_threshold=None, update_attr=False)
     ],
+    "start hook": [Shrinking()],
     "averaging": [callbacks.EMAWeightAveraging(decay=0.5)],
     "swa": [callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=2)],
     "unfreezing": [callbacks.BackboneFinetuning(1)],
@@ -206,12 +217,19 @@ else:
     options |= placement(job) | {"strategy": multinode.strategies.for_lightning(name, job) if name else "ddp"}
     if DATA == "slow":
         multinode.lightning.loaders.REPLAY_SECONDS = 0
+    if OPTIONS.get("signalled"):
+        multinode.data.stream_replay.AFTER_SIGNAL = 0
+        job.on_mark(lambda phase, _: phase == "loading data" and os.kill(os.getpid(), signal.SIGUSR1))
+if CASE == "start hook":
+    del Module.on_train_epoch_start  # which by itself has the checkpoint loaded again
+    Module.scale = torch.sin
 L.seed_everything(0, verbose=False)
 module = Module()
 L.seed_everything(RANK, verbose=False)
 trainer = L.Trainer(**options, use_distributed_sampler=False, enable_model_summary=False)
 path = None if "plain" in OPTIONS else autosave.latest()
 validation_data = None if CASE == "no validation" else DataLoader(POINTS, 4)
+validation_data = [] if CASE == "empty validation" else validation_data
 trainer.fit(module, val_dataloaders=validation_data, ckpt_path=path)
 if trainer.is_global_zero:
     print("best", float(best.best_model_score), "after", trainer.global_step, flush=True)
