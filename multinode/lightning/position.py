@@ -138,7 +138,7 @@ def trained_batches(trainer: Any) -> int:
 def finish_step(trainer: Any, validate: bool) -> None:
     """Do what Lightning does after a step: validate if that is due, and step ReduceLROnPlateau."""
     loop = trainer.fit_loop.epoch_loop
-    if validate:
+    if validate and loop.batch_progress.current.ready:  # more ranks may have gone back to the epoch's start
         type(loop).on_advance_end(loop, trainer.fit_loop._data_fetcher)
     else:
         loop._batches_that_stepped += 1
@@ -191,3 +191,8 @@ def set_logged_sums(trainer: Any, saved: dict[str, Any]) -> None:
         if not entry["sums"]:  # a metric of torchmetrics, whose own sums are among the module's attributes
             result.value = trainer.lightning_module.get_submodule(meta.metric_attribute)
         trainer.fit_loop.epoch_loop._results[key] = result.to(trainer.strategy.root_device)
+
+
+def drop_logged_sums(trainer: Any, keys: Iterable[str]) -> None:
+    for key in keys:
+        trainer.fit_loop.epoch_loop._results.pop(key, None)

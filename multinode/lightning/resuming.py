@@ -24,13 +24,20 @@ class RankState:
         self.job, self.trainer = job, trainer
         self.data = DataPosition(job, trainer)
         self.attributes = attributes.Attributes(trainer)
+        self.of_other_ranks: list[str] = []  # the keys of logged sums that another number of ranks has saved
 
     def watch(self, callback: L.Callback) -> None:
         add_hook = functools.partial(position.add_hook, self.trainer, callback)
         add_hook("before the data is set up", lambda _: self.data.note_setup())
         add_hook("before the first iterator", lambda _: self.data.note_iterator())
         add_hook("after on_train_epoch_start", lambda _: self.data.note_epoch())
-        add_hook("before a batch", lambda _: self.data.note_batch())
+        add_hook("before a batch", lambda _: self.before_batch())
+
+    def before_batch(self) -> None:
+        # self.log() refuses other options than the saved ones, and sync_dist often depends on the ranks.
+        position.drop_logged_sums(self.trainer, self.of_other_ranks)
+        self.of_other_ranks = []
+        self.data.note_batch()
 
     def capture(self) -> dict[str, Any]:
         return {
@@ -55,6 +62,9 @@ class RankState:
         if "attributes" in saved:
             self.attributes.load_state_dict(saved["attributes"])
             position.set_logged_sums(self.trainer, saved["logged"])
+            self.of_other_ranks = list(saved["logged"]) if saved["ranks"] != self.job.world_size else []
+            if self.of_other_ranks and not epoch_is_over:
+                self.job.say("The number of ranks has changed, so this epoch's logged means begin anew.")
             for problem in saved["attributes"]["lost"]:
                 self.job.say(f"Warning: {problem}, so it is restored only if a hook of yours does that.")
         elif epoch_is_over:
