@@ -94,8 +94,9 @@ def test_the_names_of_an_arrays_runs(monkeypatch, tmp_path):
     assert name("--run_name=lr%a") == "lr%a"
     monkeypatch.setenv("MULTINODE_ARRAY_INDEX", "0")
     (tmp_path / "0.yaml").write_text("run_name: from-%a")
+    stored = json.loads((ROOT / "tests/released/format_2/run/flags.json").read_text())
     (tmp_path / "old_0").mkdir()
-    (tmp_path / "old_0/flags.json").write_text('{"task": "gpt"}')
+    (tmp_path / "old_0/flags.json").write_text(json.dumps(stored | {"data": None}))
     assert name("--run_name=lr%a") == "lr0" and name(f"--config={tmp_path}/%a.yaml") == "from-0"
     assert name("--run_name=old", "--resume") == name("--run_name=old_0", "--resume") == "old_0"
 
