@@ -1,4 +1,4 @@
-# GPT-2 124M on 10B tokens. Pass --data=FOLDER, with token files as docs/tasks.md shows.
+# GPT-2 124M on 10B tokens. Pass --data=FOLDER, with token files as docs/data.md shows.
 layers: 12
 heads: 12
 width: 768

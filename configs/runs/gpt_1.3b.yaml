@@ -1,4 +1,4 @@
-# 1.3B parameters on 26B tokens. Pass --data=FOLDER, with token files as docs/tasks.md shows.
+# 1.3B parameters on 26B tokens. Pass --data=FOLDER, with token files as docs/data.md shows.
 layers: 24
 heads: 16
 width: 2048
