@@ -9,16 +9,27 @@ def main() -> None:
 
 <!-- Made by `make docs`. Change multinode/recipe/flags/ or docs/make_flags.py, not this file. -->
 
-Both scripts take the same flags. Text stays exactly as typed. A boolean is `--compile`, `--compile=false` or
-`--nocompile`. A bad flag or bad input exits with status 2 and one message, before anything is written. A job
-that finishes, or stops on request, exits with 0.
+`vanilla.py` and `lightning_train.py` take the same flags, and `--help` lists them. With `sbatch`, they go
+after the file's name. [Terms](terms.md) explains words such as rank and shard. A mistake stops the script
+before anything is written:
 
-The command line beats `--config`, which beats a resumed run's own flags, which beat the defaults. A config
-file has one `name: value` per line, like those in `configs/runs/`. Relative paths start at the working
-folder. A config file larger than 1 MB is refused.
+```bash
+python vanilla.py --max_step=100
+```
 
-A task's field wins over a flag of ours with the same name. Ours then keeps its default, and the plan says so.
-Only these names are refused: {names(FIND_THE_TASK)}.
+```text
+multinode: there is no flag --max_step. Did you mean --max_steps?
+```
+
+The exit status is then 2, as for any bad input. A job that finishes, or stops on request, exits with 0.
+
+Write a boolean as `--compile`, `--compile=false` or `--nocompile`. Text stays exactly as typed, and relative
+paths start at the working folder. To keep flags in a file, give `--config` one with a `name: value` on each
+line, like those in `configs/runs/`, of up to 1 MB. The command line overrides that file, which overrides the
+flags that a resumed run remembers, which override the defaults.
+
+If your task has a field with the name of one of our flags, the value goes to your field. Our flag then keeps
+its default, and the job says so. A field cannot have these names: {names(FIND_THE_TASK)}.
 
 | When a run is resumed | Flags |
 |---|---|
