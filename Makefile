@@ -61,6 +61,7 @@ horovod-nccl:
 
 docs: install
 	$(SITE) .venv/bin/python docs/make_flags.py >docs/flags.md
+	$(SITE) .venv/bin/python tests/support/standalone_diffs.py
 
 lint: install
 	.venv/bin/ruff check .

@@ -19,6 +19,9 @@ def main() -> None:
 
     new = tool("new", "write the scripts, the configs and a task.py of your own into a folder")
     new.add_argument("folder", type=Path)
+    new.add_argument(
+        "--standalone", metavar="NAME", help="write a script that needs no multinode, such as vanilla_fsdp"
+    )
 
     doctor = tool("doctor", "check the installation, and under srun the allocation too")
     doctor.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")

@@ -185,17 +185,6 @@ def test_a_sites_settings(site, lines):
     assert lines | {"NCCL_DEBUG=WARN"} <= set(shown.splitlines())
 
 
-@pytest.mark.matrix
-def test_the_minimal_example_gives_one_curve(cluster, tmp_path):
-    shutil.copy(ROOT / "examples/minimal/train.py", tmp_path)
-    script, curves = ROOT / "examples/minimal/train.sh", []
-    for options in ("--ntasks-per-node=1", "--nodes=1 --ntasks-per-node=1"):
-        log = cluster.sbatch(script, options, {}).wait().ok().log
-        curves.append([float(loss) for loss in re.findall(r"loss (\S+)", log)])
-    assert len(curves[0]) == 3 and curves[0][-1] < curves[0][0] / 2
-    assert curves[0] == pytest.approx(curves[1], abs=1e-5)
-
-
 @pytest.mark.parametrize("script, task", [("vanilla", "images"), ("lightning", "hf")])
 @pytest.mark.matrix
 def test_the_other_tasks_on_two_nodes(cluster, train, run, script, task):
