@@ -25,13 +25,15 @@ LAST_START = 420  # seconds into a part, after which a test is skipped and not b
 DOCTOR_LIMIT = 120
 
 LIBRARIES, COMPILED = "tests/gpu/test_gpu_libraries.py", "tests/gpu/test_gpu_compiled.py"
+STANDALONE = "tests/gpu/test_gpu_standalone.py"
 PYTEST = ["pytest", "-m", "gpu", "--verbose", "--tb=short", "--no-fold-skipped", "-p", "no:cacheprovider"]
 # Each part is the arguments of `python -m`. A new file in tests/gpu/ belongs to the first.
 PARTS = {
-    "tests": [*PYTEST, "tests/gpu", f"--ignore={LIBRARIES}", f"--ignore={COMPILED}"],
+    "tests": [*PYTEST, "tests/gpu", *(f"--ignore={file}" for file in (LIBRARIES, COMPILED, STANDALONE))],
     "speed": ["benchmarks.gpu", "--models=124M"],
     "libraries": [*PYTEST, LIBRARIES],
     "compiled": [*PYTEST, COMPILED],
+    "standalone": [*PYTEST, STANDALONE],
     "speed-large": ["benchmarks.gpu", "--models=1.3B"],
 }
 NEEDED = ["torch", "fire", "numpy", "psutil", "pyyaml", "safetensors", "tqdm"]
