@@ -111,7 +111,7 @@ class LogAndSave(L.Callback):
             if step < flags.max_steps and not due(step, flags.eval_every):
                 trainer.limit_val_batches = 0  # or Lightning would validate once more before it stops
 
-    def on_validation_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, *batch: Any) -> None:  # type: ignore[override]
+    def on_validation_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, *batch: Any) -> None:
         self.val_losses.append(outputs)
 
     def on_validation_end(self, trainer: L.Trainer, module: Any) -> None:

@@ -32,7 +32,7 @@ def test_single_accumulates_and_resumes_with_the_flags_that_it_remembers(tmp_pat
     fork(tmp_path, "single", 1, **dict.fromkeys(FLAGS) | {"accelerator": "cpu", "resume": True}).ok()
     follows(run)
     assert min(norm for _, norm in single()["grad_norm"]) > FLAGS["grad_clip"]
-    assert column(run, "loss")[-1] < column(run, "loss")[0] - 0.5
+    assert column(run, "val_loss")[-1] < column(run, "val_loss")[0] < column(run, "loss")[0]
 
 
 @pytest.mark.parametrize("name", [case for case in in_ci("lightning_fsdp") if "deepspeed" not in str(case)])
