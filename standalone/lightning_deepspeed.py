@@ -73,6 +73,8 @@ def main() -> None:
             "overlap_comm": True,  # send gradients while the backward pass goes on
             "reduce_bucket_size": 50_000_000,  # the default takes 2 GB for each bucket
         },
+        # This timer waits for the GPU in every step. Stage 3 relies on that before it gathers new weights.
+        "timers": {"throughput": {"synchronized": flags.stage == 3}},
         # An autocast around the engine is switched off, and the model would train in fp32.
         "torch_autocast": {
             "enabled": uses_bf16(flags, device),

@@ -7,18 +7,21 @@ import sys
 import pytest
 import standalone_diffs
 import torch
-from harness import beyond, column, steps_saved, words
+from harness import column, sample, steps_saved, words
 from standalone_runs import FLAGS, FOLDER, TEN, curve, follows, fork, in_ci, single
 
 from multinode.errors import InputError
 from multinode.tools import new
 
-STAGES = [
-    (f"{script}_deepspeed", {"stage": stage}) for script in ("vanilla", "lightning") for stage in (1, 3)
-]
+# In CI, the tests further down resume the other six.
+IN_CI = ["vanilla_ddp", "vanilla_deepspeed", "lightning_deepspeed", "lightning_horovod"]
+CASES = [(name, {}) for name in TEN]
+CASES += [(name, {"stage": stage}) for name in TEN if name.endswith("deepspeed") for stage in (1, 3)]
 
 
-@pytest.mark.parametrize("name, flags", [(name, {}) for name in TEN] + [beyond(*c) for c in STAGES], ids=str)
+@pytest.mark.parametrize(
+    "name, flags", sample(CASES, lambda name, flags: name in IN_CI and not flags), ids=str
+)
 def test_a_script_stops_and_resumes_on_the_curve(tmp_path, run, name, flags):
     fork(tmp_path, name, 2, stop_after=4, **flags).ok()
     assert steps_saved(run) == [4]
