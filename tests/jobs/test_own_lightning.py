@@ -173,7 +173,7 @@ def test_a_checkpoint_without_the_ranks_files_resumes(project, run):
     about = manifest.read(folder)
     (folder / "rank_0.pt").unlink()
     del about["files"]["rank_0.pt"]
-    manifest.write(folder, 6, about["tied"], about["files"], about["format"])
+    manifest.write(folder, 6, about["tied"], about["files"])
     log = project(case="validation").ok().log
     assert log.count("Module.on_train_epoch_end() is left out") == 1 and log.count("note 0 epoch") == 1
     assert "Finished at step 9" in log

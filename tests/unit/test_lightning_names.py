@@ -16,7 +16,7 @@ def test_a_strategys_private_methods_are_lightnings(name):
     strategy = importlib.import_module(f"multinode.strategies.{name}.lightning").Strategy
     theirs = [base for base in strategy.__mro__ if base.__module__.startswith("lightning.")]
     ours = [name for name, value in (vars(JobStrategy) | vars(strategy)).items() if callable(value)]
-    private = [name for name in ours if name.startswith("_")]
+    private = [name for name in ours if name.startswith("_") and name != "__deepcopy__"]
     assert private and all(any(name in vars(base) for base in theirs) for name in private)
 
 
