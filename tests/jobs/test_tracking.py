@@ -1,5 +1,6 @@
 """W&B through its real client, offline or against a stand-in, and the progress bar."""
 
+import contextlib
 import gzip
 import http.server
 import json
@@ -112,7 +113,8 @@ def test_term_to_every_process_loses_no_step(python, tiny, run, held, service, s
     held()
     wait_for(lambda: "W&B" in job.log)
     for process in job.processes():
-        process.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):  # W&B's helpers end as soon as their parent does
+            process.terminate()
     log = job.wait().ok().log
     assert "Traceback" not in log and "W&B failed" not in log, log
     steps = synced() if mode == "offline" else uploaded(service)
