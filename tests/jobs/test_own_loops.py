@@ -96,8 +96,8 @@ def test_a_signal_in_an_epoch_ends_that_epoch(loop, run, signalled):
 def test_exit_handlers_finish_and_the_status_is_the_scripts(shell, tmp_path):
     ending = """
     import atexit
+    atexit.register(lambda: (time.sleep(22), print("uploaded")))  # it runs after any that finish() adds
     job.finish()
-    atexit.register(lambda: (time.sleep(22), print("uploaded")))
     sys.exit(3)
     """
     (tmp_path / "loop.py").write_text(START + textwrap.dedent(ending))

@@ -85,6 +85,7 @@ def test_a_script_that_another_runs_restarts_unless_it_has_changed(shell, projec
         assert "ran old old old" in result.ok().log
 
 
+@pytest.mark.matrix
 def test_torchruns_restarts_run_the_copy_too(shell, project):
     command = ["torchrun", "--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
     assert "ran old old old" in shell(*command, project / "train.py", 3).wait().ok().log
