@@ -72,6 +72,7 @@ class Module(L.LightningModule):
             flags.seed,
             flags.precision,
             compile=flags.compile,
+            compile_whole=run.compile_whole,
             activation_checkpointing=flags.activation_checkpointing,
         )
 

@@ -127,6 +127,7 @@ def distribute(run: Run, job: Job, net: nn.Module) -> Engine:
         flags.seed,
         flags.precision,
         compile=flags.compile,
+        compile_whole=run.compile_whole,
         activation_checkpointing=flags.activation_checkpointing,
     )
     if run.layout.pipeline > 1:

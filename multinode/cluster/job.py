@@ -20,7 +20,7 @@ from multinode.cluster.group import LIBRARY_TIMEOUT, Group, export_rendezvous
 from multinode.cluster.ranks import by_node
 from multinode.cluster.restart import code, requeue
 from multinode.cluster.restart.clock import Clock
-from multinode.cluster.start import devices, network
+from multinode.cluster.start import affinity, devices, network
 from multinode.cluster.stopping import LateSignals, Stopping
 from multinode.cluster.watch import shutdown
 from multinode.cluster.watch.timeline import Timeline, launches
@@ -61,6 +61,8 @@ class Job:
         self.workers, threads = devices.split_cpus(
             workers, self.device.type == "cuda", len(self.node), os.environ
         )
+        if self.device.type == "cuda":
+            affinity.bind(self.device.index, len(self.node), self.workers + threads)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(threads)
         patches.let_loader_workers_ignore_signals()

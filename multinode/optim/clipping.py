@@ -16,9 +16,10 @@ def clip(
     Under fp16 or --skip_bad_steps, it also unscales the gradient, and drops one that is not finite.
     """
     scaler.unscale(model)
-    norm = norm_of() if norm_of else total_norm(model.parameters())
+    weights = list(model.parameters())
+    norm = norm_of() if norm_of else total_norm(weights)
     if max_norm:
-        for weights in by_mesh(model.parameters()):
-            nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
+        for group in by_mesh(weights):
+            nn.utils.clip_grads_with_norm_(group, max_norm, norm)
     scaler.update(norm, model)
     return norm

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -13,24 +12,25 @@ def by_mesh(weights: Iterable[Tensor]) -> list[list[Tensor]]:
     """The weights that have a gradient, grouped by the axes of the mesh that it is sharded over."""
     groups: dict[object, list[Tensor]] = {}
     for weight in weights:
-        if weight.grad is not None:
-            key = getattr(weight.grad, "device_mesh", None), sharded_axes(weight.grad)
+        if (gradient := weight.grad) is not None:
+            key = (gradient.device_mesh, sharded_axes(gradient)) if isinstance(gradient, DTensor) else None
             groups.setdefault(key, []).append(weight)
     return list(groups.values())
 
 
-def sharded_axes(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(axis for axis, how in enumerate(getattr(tensor, "placements", ())) if not how.is_replicate())
+def sharded_axes(tensor: DTensor) -> tuple[int, ...]:
+    return tuple(axis for axis, how in enumerate(tensor.placements) if not how.is_replicate())
 
 
 def total_norm(weights: Iterable[Tensor]) -> Tensor:
-    squares = []
-    for group in by_mesh(weights) or [[]]:
-        gradients: list[Any] = [weight.grad for weight in group]
-        shards = [one.to_local() if isinstance(one, DTensor) else one for one in gradients]
-        square = nn.utils.get_total_norm(shards) ** 2
-        if gradients:  # a rank has only the norm of its shards
-            for axis in sharded_axes(gradients[0]):
-                dist.all_reduce(square, group=gradients[0].device_mesh.get_group(axis))
-        squares.append(square)
-    return torch.stack(squares).sum().sqrt()
+    norms = [norm_on_one_mesh([weight.grad for weight in group]) for group in by_mesh(weights)]
+    return norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms)
+
+
+def norm_on_one_mesh(gradients: list[Any]) -> Tensor:
+    if not isinstance(first := gradients[0], DTensor):
+        return nn.utils.get_total_norm(gradients)
+    square = nn.utils.get_total_norm([gradient.to_local() for gradient in gradients]) ** 2
+    for axis in sharded_axes(first):  # a rank has only the norm of its shards
+        dist.all_reduce(square, group=first.device_mesh.get_group(axis))
+    return square.sqrt()

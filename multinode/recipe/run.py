@@ -24,7 +24,7 @@ from multinode.metrics import Metrics
 from multinode.metrics.profiler import Profiler
 from multinode.metrics.stragglers import Stragglers
 from multinode.optim.scaler import Scaler
-from multinode.recipe import compile_cache, continuing, reporting, sameness
+from multinode.recipe import compiling, continuing, reporting, sameness
 from multinode.recipe.divergence import DivergenceCheck, HealthyCheckpoints
 from multinode.recipe.flags import AXES, Flags, deepspeed_json
 from multinode.recipe.flags.settings import Settings
@@ -90,6 +90,7 @@ class Run:
             self.done if data_are_new else job.once(lambda: self.folder.read_data().get("since", 0))
         )
         self.reduce_dtype = torch.bfloat16 if flags.reduce_dtype == "bf16" else torch.float32
+        self.compile_whole = compiling.whole(plan)
         self.scaler = Scaler(
             job, flags.precision == "fp16", flags.skip_bad_steps > 0, **deepspeed_json.loss_scaling(flags)
         )
@@ -176,7 +177,7 @@ class Run:
             timed = model if isinstance(model, Stage) else self.module
             Stragglers(job, timed, self.layout.place(job.rank, "pipeline"), self.layout.pipeline)
         if flags.compile:
-            compile_cache.keep(job, run_id, done)
+            compiling.keep_cache(job, run_id, done)
         if flags.profile:
             Profiler(job, self.path, done, self.last_step)
         return self.metrics

@@ -39,6 +39,7 @@ class TaskModule(nn.Module):
         precision: str = "fp32",
         compile: bool = False,
         activation_checkpointing: int = 0,
+        compile_whole: bool = False,
     ) -> None:
         super().__init__()
         if precision == "auto":
@@ -60,7 +61,7 @@ class TaskModule(nn.Module):
                 block.forward = recomputed(block.forward)
         # Equal blocks share one compiled graph, and FSDP's communication runs between them. Without
         # disable(), compiling the loss would trace through all of them again.
-        if compile and len(self.blocks) > 1:
+        if compile and not compile_whole and len(self.blocks) > 1:
             for block in self.blocks:
                 block.forward = compiled_in_training(block, block.forward)
         self.training_loss = torch.compile(task.loss) if compile else task.loss

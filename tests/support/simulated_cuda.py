@@ -173,6 +173,7 @@ def patch_cuda():
     default = streams.default = Stream()
     register_optimizer_step_post_hook(streams.count_update)
     gpu = SimpleNamespace(name="simulated", total_memory=2**34, uuid=f"GPU-{RANK}", major=7, minor=0)
+    gpu.pci_domain_id, gpu.pci_bus_id, gpu.pci_device_id = 0xFFFF, RANK, 0
     answers = {
         "is_available": True,
         "is_initialized": True,

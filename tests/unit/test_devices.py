@@ -1,10 +1,13 @@
 """The logic about GPUs that needs no GPU."""
 
+import os
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from multinode import InputError
-from multinode.cluster.start import devices
+from multinode.cluster.start import affinity, devices
 from multinode.recipe.flags.gpus import parse as parse_gpu
 from multinode.tools import allocation, doctor
 
@@ -60,3 +63,32 @@ def test_a_gpus_memory_as_people_write_it(text):
 def test_a_gpus_model_number_is_not_its_memory(text):
     with pytest.raises(InputError, match="expected its memory"):
         parse_gpu(text)
+
+
+@pytest.mark.parametrize(
+    "near, allowed, wanted, bound",
+    [
+        ([range(36)] * 2 + [range(36, 72)] * 2, range(72), 18, range(36, 72)),  # two sockets
+        ([range(36)] * 2 + [range(36, 72)] * 2, range(28, 46), 18, None),  # Slurm has bound the task
+        ([range(36)] * 4, range(72), 18, None),  # half of the cores would be idle
+        ([range(36)] * 4, range(72), 4, range(36)),  # and here nobody has asked for them
+        ([None] * 4, range(72), 1, None),
+        ([range(36)], range(72), 1, None),  # the launcher shows each rank one GPU
+    ],
+)
+def test_a_rank_is_bound_near_its_gpu_if_it_loses_no_core(
+    monkeypatch, tmp_path, near, allowed, wanted, bound
+):
+    cards = [SimpleNamespace(pci_domain_id=0, pci_bus_id=0xCA + n, pci_device_id=0) for n in range(len(near))]
+    for card, cores in zip(cards, near, strict=True):
+        if cores:
+            (folder := tmp_path / f"0000:{card.pci_bus_id:x}:00.0").mkdir()
+            mask = f"{sum(1 << core for core in cores):018x}"
+            (folder / "local_cpus").write_text(f"{mask[:2]},{mask[2:10]},{mask[10:]}\n")
+    calls = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: calls.append(cores))
+    affinity.bind(len(cards) - 1, 4, wanted, tmp_path)
+    assert calls == ([set(bound)] if bound else [])

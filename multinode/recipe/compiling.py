@@ -1,4 +1,4 @@
-"""Keep what torch.compile has made for the run's next job, which may be on nodes with empty caches."""
+"""How much --compile takes at a time, and its cache."""
 
 import contextlib
 
@@ -6,9 +6,27 @@ import torch
 
 from multinode.cluster.job import Job
 from multinode.files import cache_folder, replacing
+from multinode.recipe.planning.plan import Plan
+
+SMALL = 200e6  # parameters
 
 
-def keep(job: Job, run_id: str, done: int) -> None:
+def whole(plan: Plan) -> bool:
+    """Whether to compile the model as one graph, and not block by block.
+
+    That saves the host a call for each block, which only a small model notices, and takes longer to compile.
+    Only DDP can still send a graph's gradients while its backward pass runs.
+    """
+    replicated = plan.flags.strategy == "ddp" and not plan.layout.splits_model
+    return (
+        replicated
+        and not plan.flags.activation_checkpointing
+        and plan.facts.trained + plan.facts.frozen < SMALL
+    )
+
+
+def keep_cache(job: Job, run_id: str, done: int) -> None:
+    """Keep what torch.compile has made for the run's next job, which may be on nodes with empty caches."""
     # It holds code, so it is in the user's own cache, and not in a run folder that may be someone else's.
     path = cache_folder() / f"compiled_{run_id.encode().hex()[:32]}_{torch.__version__}.bin"
     if job.local_rank == 0 and path.exists():  # the ranks of a node share one cache

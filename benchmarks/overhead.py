@@ -1,0 +1,94 @@
+"""The time that our loop adds to a step, with a model that does nothing: python -m benchmarks.overhead
+
+On a GPU the host spends this time, and it is what starves a small model. Here no matrix product hides it.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.timing import LOG_EVERY, ROOT, words
+from multinode import Task
+
+STEPS, BATCH_SIZE = 1000, 12
+
+
+class Scale(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+class Idle(Task):
+    tensors: int = 1
+
+    def build_model(self) -> nn.Module:
+        return nn.Sequential(*(Scale() for _ in range(self.tensors)))
+
+    def datasets(self) -> tuple[Any, Any]:
+        return list(torch.ones(1000)), list(torch.ones(1))
+
+    def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
+        return model(batch).mean()
+
+
+def bare(task: Idle, device: str) -> float:
+    """The milliseconds of a step in the loop of a tutorial, which clips and logs as ours does."""
+    model = task.build_model().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+    sampler = torch.utils.data.RandomSampler(samples := task.datasets()[0], num_samples=STEPS * BATCH_SIZE)
+    times = []
+    for step, batch in enumerate(torch.utils.data.DataLoader(samples, BATCH_SIZE, sampler=sampler), 1):
+        loss = task.loss(model, batch.to(device, non_blocking=True))
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % LOG_EVERY == 0:
+            loss.item()
+            times.append(time.perf_counter())
+    return 1000 * statistics.median(b - a for a, b in zip(times, times[1:], strict=False)) / LOG_EVERY
+
+
+def ours(script: str, task: Idle, device: str) -> float:
+    """The same of a script, by its own metrics. As in the bare loop, no workers load the samples."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = words(task=__file__, tensors=task.tensors, accelerator=device, devices=1, precision="fp32")
+        flags += words(batch_size=BATCH_SIZE, max_steps=STEPS, lr=1e-6, log_every=LOG_EVERY, eval_every=0)
+        flags += words(workers=0, out_dir=folder, run_name="idle", wandb="disabled")
+        subprocess.run([sys.executable, script, *flags], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+        rows = map(json.loads, Path(folder, "idle", "metrics.jsonl").read_text().splitlines())
+        return statistics.median(row["step_ms"] for row in rows if "step_ms" in row)
+
+
+def main(scripts: list[str], tensors: list[int], device: str, rounds: int) -> None:
+    for task in (Idle(tensors=count) for count in tensors):
+        for script in scripts:
+            pairs = [(ours(script, task, device), bare(task, device)) for _ in range(rounds)]
+            step, least = map(statistics.median, zip(*pairs, strict=True))
+            print(
+                f"{script} on {device}, {task.tensors} weight tensors: {step:.3f} ms per step against "
+                f"{least:.3f} ms in the bare loop, so {step - least:.3f} ms are ours",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scripts", nargs="+", default=["vanilla.py", "lightning_train.py"])
+    parser.add_argument("--tensors", nargs="+", type=int, default=[1, 148], help="GPT-2 124M has 148")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    main(**vars(parser.parse_args()))
