@@ -3,6 +3,8 @@ SHELL := bash
 PYTHON ?= python3
 SITE := source configs/site.sh &&
 PYTEST := $(SITE) .venv/bin/python -m pytest --numprocesses=2 --dist=worksteal
+PYTEST_VISION := $(subst .venv,.venv-vision,$(PYTEST))
+VISION_TESTS = $$(grep -rl --include='*.py' mark.vision tests)
 
 .PHONY: demo install horovod horovod-nccl test quick matrix gpu gpu-wheels lint docs test-tools
 
@@ -22,18 +24,28 @@ install: .venv/installed
 horovod: $(if $(VIRTUAL_ENV),,install)
 	$(SITE) bash multinode/strategies/horovod/build.sh "$$VIRTUAL_ENV/bin/python"
 
+# torchvision works only beside the build of torch that it was made for. So its tests have an environment of
+# their own, with the newest torch that is allowed.
+.venv-vision/installed: pyproject.toml
+	$(SITE) $(PYTHON) -m venv .venv-vision
+	$(SITE) .venv-vision/bin/python -m pip install --quiet $${TORCH_INDEX:+--extra-index-url=$$TORCH_INDEX} \
+		-e '.[images,vision,data,dev]'
+	touch $@
+
 # Where Horovod cannot be compiled, its tests skip and say so. In CI, a skip fails.
-test-tools: install
+test-tools: install .venv-vision/installed
 	-$(SITE) bash multinode/strategies/horovod/build.sh .venv/bin/python
 
 test: test-tools
-	$(PYTEST) -m "not matrix"
+	$(PYTEST) -m "not matrix and not vision"
+	$(PYTEST_VISION) -m "not matrix and vision" $(VISION_TESTS)
 
 quick: install
 	$(PYTEST) -m quick
 
 matrix: test-tools $(if $(shell command -v nvcc),horovod-nccl)
-	$(PYTEST)
+	$(PYTEST) -m "not vision"
+	$(PYTEST_VISION) -m vision $(VISION_TESTS)
 
 # Every GPU test and benchmark, into gpu_report.txt. PART=tests runs one part, and REHEARSE=1 needs no GPU.
 # This one sets up nothing, since the machine may have no network: without a .venv, it takes $(PYTHON).
