@@ -34,6 +34,7 @@ PARTS = {
     "libraries": [*PYTEST, LIBRARIES],
     "compiled": [*PYTEST, COMPILED],
     "standalone": [*PYTEST, STANDALONE],
+    "overhead": ["benchmarks.overhead"],
     "speed-large": ["benchmarks.gpu", "--models=1.3B"],
 }
 NEEDED = ["torch", "fire", "numpy", "psutil", "pyyaml", "safetensors", "tqdm"]

@@ -15,11 +15,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, RandomSampler
 
 from benchmarks.timing import LOG_EVERY, ROOT, words
 from multinode import Task
 
 STEPS, BATCH_SIZE = 1000, 12
+WORKERS = {"cpu": 0, "cuda": 4}
 
 
 class Scale(nn.Module):
@@ -48,9 +50,10 @@ def bare(task: Idle, device: str) -> float:
     """The milliseconds of a step in the loop of a tutorial, which clips and logs as ours does."""
     model = task.build_model().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    sampler = torch.utils.data.RandomSampler(samples := task.datasets()[0], num_samples=STEPS * BATCH_SIZE)
+    sampler = RandomSampler(samples := task.datasets()[0], num_samples=STEPS * BATCH_SIZE)
+    options: dict[str, Any] = {"num_workers": WORKERS[device], "pin_memory": device == "cuda"}
     times = []
-    for step, batch in enumerate(torch.utils.data.DataLoader(samples, BATCH_SIZE, sampler=sampler), 1):
+    for step, batch in enumerate(DataLoader(samples, BATCH_SIZE, sampler=sampler, **options), 1):
         loss = task.loss(model, batch.to(device, non_blocking=True))
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -63,17 +66,18 @@ def bare(task: Idle, device: str) -> float:
 
 
 def ours(script: str, task: Idle, device: str) -> float:
-    """The same of a script, by its own metrics. As in the bare loop, no workers load the samples."""
+    """The same of a script, by its own metrics."""
     with tempfile.TemporaryDirectory() as folder:
         flags = words(task=__file__, tensors=task.tensors, accelerator=device, devices=1, precision="fp32")
         flags += words(batch_size=BATCH_SIZE, max_steps=STEPS, lr=1e-6, log_every=LOG_EVERY, eval_every=0)
-        flags += words(workers=0, out_dir=folder, run_name="idle", wandb="disabled")
+        flags += words(workers=WORKERS[device], out_dir=folder, run_name="idle", wandb="disabled")
         subprocess.run([sys.executable, script, *flags], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
         rows = map(json.loads, Path(folder, "idle", "metrics.jsonl").read_text().splitlines())
         return statistics.median(row["step_ms"] for row in rows if "step_ms" in row)
 
 
-def main(scripts: list[str], tensors: list[int], device: str, rounds: int) -> None:
+def main(scripts: list[str], tensors: list[int], rehearse: bool, rounds: int) -> None:
+    device = "cuda" if torch.cuda.is_available() and not rehearse else "cpu"
     for task in (Idle(tensors=count) for count in tensors):
         for script in scripts:
             pairs = [(ours(script, task, device), bare(task, device)) for _ in range(rounds)]
@@ -89,6 +93,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", nargs="+", default=["vanilla.py", "lightning_train.py"])
     parser.add_argument("--tensors", nargs="+", type=int, default=[1, 148], help="GPT-2 124M has 148")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, even if there is a GPU")
     parser.add_argument("--rounds", type=int, default=3)
     main(**vars(parser.parse_args()))
