@@ -4,6 +4,7 @@ On a GPU the host spends this time, and it is what starves a small model. Here n
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -20,7 +21,8 @@ from torch.utils.data import DataLoader, RandomSampler
 from benchmarks.timing import LOG_EVERY, ROOT, words
 from multinode import Task
 
-STEPS, BATCH_SIZE = 1000, 12
+STEPS = 1000
+SHAPES = [(1, 1), (1, 12), (75, 1)]  # weight tensors and batch size; nanoGPT's 124M model has 75
 WORKERS = {"cpu": 0, "cuda": 4}
 
 
@@ -46,14 +48,14 @@ class Idle(Task):
         return model(batch).mean()
 
 
-def bare(task: Idle, device: str) -> float:
+def bare(task: Idle, device: str, batch_size: int) -> float:
     """The milliseconds of a step in the loop of a tutorial, which clips and logs as ours does."""
     model = task.build_model().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    sampler = RandomSampler(samples := task.datasets()[0], num_samples=STEPS * BATCH_SIZE)
+    sampler = RandomSampler(samples := task.datasets()[0], num_samples=STEPS * batch_size)
     options: dict[str, Any] = {"num_workers": WORKERS[device], "pin_memory": device == "cuda"}
     times = []
-    for step, batch in enumerate(DataLoader(samples, BATCH_SIZE, sampler=sampler, **options), 1):
+    for step, batch in enumerate(DataLoader(samples, batch_size, sampler=sampler, **options), 1):
         loss = task.loss(model, batch.to(device, non_blocking=True))
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -62,37 +64,36 @@ def bare(task: Idle, device: str) -> float:
         if step % LOG_EVERY == 0:
             loss.item()
             times.append(time.perf_counter())
-    return 1000 * statistics.median(b - a for a, b in zip(times, times[1:], strict=False)) / LOG_EVERY
+    return 1000 * statistics.median(b - a for a, b in itertools.pairwise(times)) / LOG_EVERY
 
 
-def ours(script: str, task: Idle, device: str) -> float:
+def ours(script: str, task: Idle, device: str, batch_size: int) -> float:
     """The same of a script, by its own metrics."""
     with tempfile.TemporaryDirectory() as folder:
         flags = words(task=__file__, tensors=task.tensors, accelerator=device, devices=1, precision="fp32")
-        flags += words(batch_size=BATCH_SIZE, max_steps=STEPS, lr=1e-6, log_every=LOG_EVERY, eval_every=0)
+        flags += words(batch_size=batch_size, max_steps=STEPS, lr=1e-6, log_every=LOG_EVERY, eval_every=0)
         flags += words(workers=WORKERS[device], out_dir=folder, run_name="idle", wandb="disabled")
         subprocess.run([sys.executable, script, *flags], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
         rows = map(json.loads, Path(folder, "idle", "metrics.jsonl").read_text().splitlines())
         return statistics.median(row["step_ms"] for row in rows if "step_ms" in row)
 
 
-def main(scripts: list[str], tensors: list[int], rehearse: bool, rounds: int) -> None:
+def main(scripts: list[str], rehearse: bool, rounds: int) -> None:
     device = "cuda" if torch.cuda.is_available() and not rehearse else "cpu"
-    for task in (Idle(tensors=count) for count in tensors):
-        for script in scripts:
-            pairs = [(ours(script, task, device), bare(task, device)) for _ in range(rounds)]
-            step, least = map(statistics.median, zip(*pairs, strict=True))
-            print(
-                f"{script} on {device}, {task.tensors} weight tensors: {step:.3f} ms per step against "
-                f"{least:.3f} ms in the bare loop, so {step - least:.3f} ms are ours",
-                flush=True,
-            )
+    for script, (tensors, batch_size) in itertools.product(scripts, SHAPES):
+        case = Idle(tensors=tensors), device, batch_size
+        pairs = [(ours(script, *case), bare(*case)) for _ in range(rounds)]
+        step, least = map(statistics.median, zip(*pairs, strict=True))
+        print(
+            f"{script} on {device}, {tensors} weight tensors, batch {batch_size}: {step:.3f} ms per step "
+            f"against {least:.3f} ms in the bare loop, so {step - least:.3f} ms are ours",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", nargs="+", default=["vanilla.py", "lightning_train.py"])
-    parser.add_argument("--tensors", nargs="+", type=int, default=[1, 148], help="GPT-2 124M has 148")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, even if there is a GPU")
     parser.add_argument("--rounds", type=int, default=3)
     main(**vars(parser.parse_args()))

@@ -86,6 +86,14 @@ def test_compiled_training_follows_the_curve(start, tiny, run, script, strategy,
     bare.follows(run, tiny)
 
 
+@pytest.mark.parametrize("script", [beyond("vanilla"), "lightning"])
+def test_a_model_that_is_compiled_whole_follows_the_curve(start, short, run, script):
+    # With this vocabulary the loss is in chunks, and DDP cuts the graph at the end of its first bucket.
+    flags = short | {"vocab_size": 4096, "width": 192, "layers": 1, "lr": 3e-4, "grad_clip": 0.05}
+    start(script, 2, flags, strategy="ddp", compile=True).wait(400).ok()
+    bare.follows(run, flags)
+
+
 @pytest.mark.parametrize("resumed", [False, True])
 @pytest.mark.parametrize("script, strategy", sample(REPLICATED, lambda *pair: pair == ("lightning", "ddp")))
 def test_replicas_with_other_weights_are_named_before_step_1(train, tiny, run, script, strategy, resumed):
