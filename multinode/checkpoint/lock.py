@@ -11,16 +11,38 @@ import uuid
 from pathlib import Path
 
 from multinode.cluster import slurm
+from multinode.cluster.job import Job
 from multinode.errors import InputError
 
 BEAT = 1.0  # seconds
 CACHED = 70  # seconds; NFS remembers for up to a minute that a file did not exist
 
 
+def hold(job: Job, folder: Path, kind: str = "run") -> None:
+    """Lock a run or an output folder until the job's end, and see that it is the same one on every node."""
+
+    def take() -> str:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held = Lock(folder, kind)
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+        job.on_finish(held.release)
+        return held.token
+
+    token = job.once(take)
+    seen = job.gather(job.rank == 0 or visible(folder, token, job.watchdog.timeout))
+    if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+        raise InputError(
+            f"{job.ranks.name(blind)} cannot see the {kind} folder {folder}. "
+            "It must be on a file system that all nodes share."
+        )
+
+
 class Lock:
     """The kernel's lock, and a heartbeat for file systems whose locks stop at the node, as Lustre's may."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, kind: str = "run") -> None:
         self.path, self.token, self.host = run / ".lock", uuid.uuid4().hex, socket.gethostname()
         self.released = threading.Event()
         self.file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -35,7 +57,8 @@ class Lock:
             busy = self.read() not in (before, "")
         if busy:
             owner = self.read().partition(" |")[0] or "another job"
-            raise InputError(f"the run {run} is in use by {owner}. Stop that, or choose another --run_name.")
+            flag = "--run_name" if kind == "run" else f"--{kind}"
+            raise InputError(f"the {kind} {run} is in use by {owner}. Stop that, or choose another {flag}.")
         self.beat()
         self.thread = threading.Thread(target=self.keep, name="lock", daemon=True)
         self.thread.start()

@@ -47,24 +47,8 @@ class Checkpoints:
         if self.saver:
             return self.saver
         job, run = self.job, self.folder.run
-
-        def take() -> str:
-            try:
-                run.mkdir(parents=True, exist_ok=True)
-                held = lock.Lock(run)
-            except OSError as error:
-                raise InputError(f"cannot write to {run}: {error.strerror}") from None
-            job.on_finish(held.release)
-            self.folder.remove_partial()
-            return held.token
-
-        token = job.once(take)
-        seen = job.gather(job.rank == 0 or lock.visible(run, token, job.watchdog.timeout))
-        if blind := [rank for rank, sees in enumerate(seen) if not sees]:
-            raise InputError(
-                f"{job.ranks.name(blind)} cannot see the run folder {run}. "
-                "It must be on a file system that all nodes share."
-            )
+        lock.hold(job, run)
+        job.once(self.folder.remove_partial)
         self.saver = Saver(self.folder, job)
         job.keep_records_in(run, self.minutes)
         job.watchdog.complete_before_failing(self.saver.wait)

@@ -92,6 +92,17 @@ class Task:
         """The names of the classes, in the order of their labels. They are stored with the run."""
         return None
 
+    def use_classes(self, names: list[str]) -> None:
+        """Take a stored run's classes, for an export or predictions that do without the training data."""
+
+    def predict(self, model: Any, batch: Any) -> dict[str, Any]:
+        """The columns of `multinode predict`. Each is a tensor or a list with one entry for each sample."""
+        raise NotImplementedError
+
+    def dataset_to_predict(self, data: Path) -> Any:
+        """All samples at its --data. If the dataset has an attribute `ids`, those name the rows."""
+        raise NotImplementedError
+
     def reads_differently(self, stored: dict[str, Any]) -> str | None:
         """For a run that has no record of its data: why it may have trained on other samples than today's."""
         return None

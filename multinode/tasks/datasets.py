@@ -1,5 +1,6 @@
 """Get a task's datasets, and check them before anything is written."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,12 +26,32 @@ def load_datasets(task: Task, job: Job, seed: int) -> tuple[Any, Any]:
             check(dataset, f"{where(task.datasets)}: the {name} set")
         if not is_stream(sets[0]):
             task.tokens(task.collate([sets[0][0]]))  # a mistake in an item or in collate() shows now
-    ours = [size(dataset) for dataset in sets]
+    compare_sizes(job, [size(dataset) for dataset in sets])
+    job.mark("building the model", slow=True)
+    return sets[0], sets[1]
+
+
+def load_to_predict(task: Task, job: Job, data: Path, seed: int) -> Any:
+    """Rank 0 goes first, so that the others find whatever it has listed or cached."""
+
+    def load() -> Any:
+        torch.manual_seed(seed_everything(seed))
+        with blame(type(task)):
+            return task.dataset_to_predict(data)
+
+    job.mark("preparing data", slow=True)
+    dataset = load() if job.rank == 0 else None
+    job.barrier()
+    dataset = dataset if job.rank == 0 else load()
+    check(dataset, f"{where(task.dataset_to_predict)}: the dataset of {data}")
+    compare_sizes(job, [size(dataset)])
+    return dataset
+
+
+def compare_sizes(job: Job, ours: list[int | None]) -> None:
     for rank, sizes in enumerate(job.gather(ours)):
         if sizes != ours and job.rank == 0:
             raise InputError(f"rank {rank} on {job.hosts[rank]} sees {sizes} samples, and rank 0 {ours}")
-    job.mark("building the model", slow=True)
-    return sets[0], sets[1]
 
 
 def is_stream(dataset: Any) -> bool:

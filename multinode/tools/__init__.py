@@ -4,10 +4,20 @@ import argparse
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from multinode.console import complain
 from multinode.errors import JobError
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"expected {least} or more")
+        return int(text)
+
+    return number
 
 
 def main() -> None:
@@ -71,6 +81,19 @@ def main() -> None:
     tokenize.add_argument("--quotes", choices=["true", "false"], help="whether they enclose CSV or TSV cells")
     tokenize.add_argument("--max_skipped", type=float, help="the share of a file's rows that may be unusable")
     tokenize.add_argument("--shard_mb", type=float, default=256, help="of text for each shard (default: 256)")
+
+    predict = tool("predict", "write a run's predictions as Parquet; a second start skips finished parts")
+    predict.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
+    predict.add_argument("--data", type=Path, help="what to predict (default: the run's validation set)")
+    predict.add_argument("--output", "-o", type=Path, required=True, help="a folder that all nodes see")
+    predict.add_argument("--ema", action="store_true", help="take the average weights of a run with --ema")
+    predict.add_argument("--batch_size", type=at_least(1), help="default: the run's")
+    predict.add_argument("--workers", type=at_least(0), help="loader workers per rank")
+    predict.add_argument("--devices", type=at_least(1), help="processes to start (default: one per GPU)")
+    predict.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
+    predict.add_argument(
+        "--timeout", type=at_least(1), default=300, help="seconds for a batch (default: 300)"
+    )
 
     known, rest = parser.parse_known_args()
     if known.tool == "compare":

@@ -57,7 +57,10 @@ def stored_task(folder: RunFolder, stored: dict[str, Any], wanted: Callable[[typ
         for name in ("data", "val_data"):
             if not (own and os.path.lexists(values.get(name) or "")):
                 values[name] = None
-    return kind(**values)
+    task = kind(**values)
+    if classes := folder.read_data().get("classes"):
+        task.use_classes(classes)
+    return task
 
 
 def rebuild(task: Task, stored: dict[str, Any], weights: dict[str, Tensor]) -> nn.Module:
