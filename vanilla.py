@@ -107,7 +107,7 @@ def accumulate(job: Job, engine: Engine, batches: list[Batch], scaler: Scaler) -
 @torch.no_grad()
 def validate(run: Run, job: Job, model: nn.Module, metrics: Metrics) -> None:
     with metrics.paused(), closing(run.validation) as validation:
-        copy_buffers_from_rank_0(job, model)  # BatchNorm's statistics differ between ranks
+        copy_buffers_from_rank_0(job, model)  # under --sync_batchnorm=false, each rank has its own
         model.eval()
         for batch in validation:  # each sample once, and under --ema once more with the average
             if job.out_of_time():  # after a signal, the next job validates this step

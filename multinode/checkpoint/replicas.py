@@ -48,7 +48,7 @@ def checksum(values: Tensor) -> Tensor:
 
 
 def copy_buffers_from_rank_0(job: Job, model: nn.Module) -> None:
-    """BatchNorm's statistics differ between ranks. Validation must use rank 0's, which are the ones saved."""
+    """BatchNorm's statistics may differ between ranks. Validation must use rank 0's, which are saved."""
     if job.world_size > 1:
         broadcast(job, list(Weights(model).buffers.values()))
 

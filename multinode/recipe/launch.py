@@ -30,7 +30,7 @@ ADVICE = {
     "--global_batch_size, --activation_checkpointing, and --strategy=fsdp or deepspeed_stage_3_offload.",
     "unused": "Some parameters got no gradient. Freeze them, or set unused_parameters = True in the task.",
     "branches": "If the model takes different branches on different ranks, their collectives do not match: "
-    "use --strategy=ddp, with unused_parameters = True in the task.",
+    "use --strategy=ddp, with unused_parameters = True in the task, and --sync_batchnorm=false.",
 }
 
 

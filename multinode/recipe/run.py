@@ -37,7 +37,7 @@ from multinode.recipe.planning.plan import Facts, Plan, for_branch, make_plan
 from multinode.recipe.validation import Best, Validation
 from multinode.strategies.layout import Layout
 from multinode.strategies.pipeline import Stage
-from multinode.tasks import Task, adapters
+from multinode.tasks import Task, adapters, batchnorm
 from multinode.tasks.datasets import is_stream, size
 from multinode.tasks.gathering import Gathering
 from multinode.tasks.hooks import GlobalBatch
@@ -60,7 +60,9 @@ class Run:
 
         job.group.open()  # the ranks tell each other of their devices as they connect
         costs = Costs(task, net, hosts, self.train_batches.example, job.device.type == "cuda")
-        facts = Facts(hosts, job.group.device_infos, *count_parameters(net), (size(train_set), size(val_set)))
+        samples = size(train_set), size(val_set)
+        batchnorms = sum(layer.training for layer in batchnorm.layers(net).values())
+        facts = Facts(hosts, job.group.device_infos, *count_parameters(net), samples, batchnorms)
         plan = make_plan(settings, facts, lambda flags: trace_options(job, costs, flags))
 
         flags = plan.flags
@@ -100,7 +102,7 @@ class Run:
             if flags.keep_best and not flags.eval_only
             else None
         )
-        gathering = make_gathering(task, plan)
+        gathering = connect_data_ranks(task, net, plan, job)
         self.validation = Validation(
             job, plan, self.val_batches, gathering, ema=self.ema, ema_from=self.evaluated, best=best
         )
@@ -255,14 +257,20 @@ def make_batches(settings: Settings, job: Job, layout: Layout, dataset: Any) -> 
         return (Stream if is_stream(dataset) else Batches)(job, dataset, **options)
 
 
-def make_gathering(task: Task, plan: Plan) -> Gathering:
-    layout, group = plan.layout, None
-    if isinstance(task, GlobalBatch) and layout.data > 1 and not plan.flags.dry_run:
+def connect_data_ranks(task: Task, net: nn.Module, plan: Plan, job: Job) -> Gathering:
+    """For what needs all samples of a batch: BatchNorm, and the loss of a GlobalBatch."""
+    layout, flags, group = plan.layout, plan.flags, None
+    if layout.splits_model or (job.device.type == "cpu" and not flags.dry_run):
+        batchnorm.refuse_torchs_own(net)
+    synchronized = flags.sync_batchnorm and batchnorm.layers(net)
+    if (synchronized or isinstance(task, GlobalBatch)) and layout.data > 1 and not flags.dry_run:
         group = (
             dist.new_subgroups_by_enumeration(layout.groups("data"))[0]
             if layout.splits_model
             else dist.group.WORLD
         )
+    if group and synchronized:
+        batchnorm.synchronize(net, group, may_branch=task.unused_parameters)
     gathering = Gathering(group)
     if isinstance(task, GlobalBatch):
         task.gather_with(gathering)

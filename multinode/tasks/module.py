@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from multinode.cluster.start.devices import returning_freed_memory
 from multinode.errors import InputError
-from multinode.tasks import Task, adapters, hooks, weights
+from multinode.tasks import Task, adapters, batchnorm, hooks, weights
 from multinode.tasks.loading import blame, where
 
 PREDICTIONS = "predictions of ExactMetrics"  # a key among a validation batch's values
@@ -56,6 +56,7 @@ class TaskModule(nn.Module):
             raise InputError("--activation_checkpointing found no blocks: give the task a blocks() method")
         if activation_checkpointing:
             for block in self.blocks[::activation_checkpointing]:
+                batchnorm.update_once(block)
                 # In place, since a wrapper would rename the parameters.
                 block.forward = recomputed(block.forward)
         # Equal blocks share one compiled graph, and FSDP's communication runs between them. Without

@@ -74,6 +74,9 @@ class Flags:
     reduce_dtype: Literal["fp32", "bf16"] = flag(
         "fp32", "bf16 gradients halve their traffic, and are rounded"
     )
+    sync_batchnorm: bool = flag(
+        True, "BatchNorm's statistics cover the samples of all ranks; false is faster, for large batches"
+    )
     tensor_parallel: int = flag(1, "ranks of one node that split each layer", at_least=1)
     pipeline_parallel: int = flag(1, "stages that the layers are divided into; vanilla.py only", at_least=1)
     context_parallel: int = flag(1, "ranks that split each sequence", at_least=1)

@@ -30,6 +30,7 @@ class Facts(NamedTuple):
     trained: int  # parameters
     frozen: int
     samples: tuple[int | None, int | None]  # for training and for validation; None for a stream
+    batchnorms: int = 0  # layers that are not frozen
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,12 @@ def make_plan(settings: Settings, facts: Facts, options_of: Callable[[Flags], li
         eval_samples=2 * total if flags.dev else flags.eval_samples,
     )
     layout = axes.of(settings.flags, facts.hosts)
+    if facts.batchnorms and layout.context > 1:
+        raise InputError(
+            "--context_parallel would give BatchNorm only a part of each sequence. Leave it out."
+        )
+    if facts.batchnorms and not flags.eval_only:
+        settings = settings.with_notes(describe_batchnorm(flags, layout.data, total))
     return Plan(settings, facts, layout, total, batch.accumulation(flags, layout.data), length, room)
 
 
@@ -125,6 +132,18 @@ def check_hybrid(flags: Flags, hosts: Sequence[str]) -> list[str]:
     if flags.hybrid_shard and len(counts) in (1, len(hosts)):
         return ["Warning: --hybrid_shard gains nothing without several nodes of several ranks."]
     return []
+
+
+def describe_batchnorm(flags: Flags, data_ranks: int, global_batch_size: int) -> str:
+    together = flags.batch_size * (data_ranks if flags.sync_batchnorm else 1)
+    if together == global_batch_size:
+        return f"BatchNorm's statistics cover all {global_batch_size} samples of a step."
+    causes = ["accumulation"] if flags.batch_size * data_ranks < global_batch_size else []
+    causes += ["--sync_batchnorm=false"] if together < flags.batch_size * data_ranks else []
+    return (
+        f"BatchNorm's statistics cover {together} of a step's {global_batch_size} samples, because of "
+        f"{' and '.join(causes)}. The curve depends on that number."
+    )
 
 
 def count_steps(flags: Flags, samples: int | None, global_batch_size: int) -> int:
