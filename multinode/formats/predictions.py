@@ -44,6 +44,11 @@ class PredictionFolder:
         """Named by its first sample, so that the order of the names is that of the samples."""
         return self.path / f"part-{part.start:012}.parquet"
 
+    def missing(self, parts: list[range]) -> list[range]:
+        # NFS would remember that a file was absent, also after another node has written it.
+        present = set(self.path.iterdir())
+        return [part for part in parts if self.file(part) not in present]
+
     def write(self, part: range, tables: list[Any]) -> None:
         with writing(self.file(part)), replacing(self.file(part)) as partial:
             pq.write_table(pa.concat_tables(tables, promote_options="permissive"), partial)
@@ -73,7 +78,9 @@ def as_column(values: Any) -> Any:
 
 
 def as_lists(value: Any) -> Any:
-    """For one sample's entry, since pyarrow takes no array with several axes."""
+    """One sample's entry, as pyarrow takes it: with no array of several axes, and no path."""
+    if isinstance(value, str | Path):  # a file's name need not be UTF-8
+        return str(value).encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
         return {name: as_lists(item) for name, item in value.items()}
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 1):

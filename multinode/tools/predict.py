@@ -123,7 +123,8 @@ def find_dataset(task: Task, job: Job, data: Path | None, seed: int) -> Any:
 
 
 def ids_of(dataset: Any) -> Any:
-    return getattr(dataset, "ids", range(len(dataset)))
+    ids: Any = getattr(dataset, "ids", range(len(dataset)))
+    return ids.to_numpy() if hasattr(ids, "iloc") else ids  # a column of pandas is indexed by its labels
 
 
 def load_model(task: Task, stored: dict[str, Any], checkpoint: Path, ema: bool) -> nn.Module:
@@ -160,7 +161,7 @@ class Predictor:
             columns = self.task.predict(self.model, batch)
         if not isinstance(columns, dict) or not columns or "id" in columns:
             raise self.mistake("must return a dictionary of columns, in which the name 'id' is taken")
-        columns = {"id": [self.ids[index] for index in indices]} | tree_map_only(Tensor, as_array, columns)
+        columns = tree_map_only(Tensor, as_array, {"id": [self.ids[index] for index in indices]} | columns)
         for name, values in columns.items():
             is_column = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
             if not is_column or len(values) != len(indices):
@@ -223,7 +224,7 @@ def begin(out: PredictionFolder, now: dict[str, Any]) -> tuple[list[range], list
         raise InputError(f"{out.path} holds predictions from {words}. Delete it, or choose another --output.")
     out.begin(record)
     parts = divide(range(record["samples"]), record["part_size"])
-    return parts, [part for part in parts if not out.file(part).exists()]
+    return parts, out.missing(parts)
 
 
 def write_parts(job: Job, predictor: Predictor, out: PredictionFolder, parts: list[range]) -> int:
