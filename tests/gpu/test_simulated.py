@@ -161,3 +161,10 @@ def test_weights_drawn_on_the_seeded_device_leave_the_curve(careless, short, run
     careless("lightning", "gpu_stays_default").ok()
     with pytest.raises(AssertionError, match="Mismatched elements: 6 / 6"):
         bare.follows(run, short)
+
+
+@pytest.mark.parametrize("script, strategy", [("vanilla", "ddp"), beyond("lightning", "fsdp")])
+def test_batchnorm_stays_on_the_device_and_does_not_wait(simulate, script, strategy):
+    flags = {"task": TASKS / "normalized.py", "batch_size": 6, "strategy": strategy}
+    log = simulate(script, flags, max_steps=7, log_every=4, eval_every=4).ok().log
+    assert sorted(re.findall(r"Step (\d) did not wait", log)) == sorted("2356" * 2)

@@ -26,7 +26,7 @@ INPUTS += [(torch.bfloat16, 1, 2e-2), (torch.float16, 1, 2e-3)]
 for (kind, shape, layout), (dtype, mean, tolerance), cut in itertools.product(KINDS, INPUTS, [0, 1, 4]):
     torch.manual_seed(0)
     x, gradient = (torch.randn(shape) + mean).to(dtype), torch.randn(shape).to(dtype)
-    whole = kind(5).double()
+    whole = kind(5, momentum=0.1 if cut else None).double()
     nn.init.uniform_(whole.weight, 0.5, 1)
     nn.init.normal_(whole.bias)
     layer = copy.deepcopy(whole).to(device, torch.promote_types(dtype, torch.float32))

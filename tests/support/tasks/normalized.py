@@ -35,7 +35,7 @@ class Normalized(Task, TensorParallel):
     def build_model(self):
         # A bias before BatchNorm has no gradient but rounding errors, which Adam would magnify.
         first = nn.Sequential(nn.Conv2d(2, 4, 3, bias=False), Activated(4), Frozen(4), nn.GELU())
-        second = nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4, momentum=None), nn.GELU())
+        second = nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4, momentum=0.3), nn.GELU())
         third = nn.Sequential(nn.Flatten(), nn.Linear(36, 6, bias=False), nn.BatchNorm1d(6, affine=False))
         head = nn.Sequential(nn.Linear(6, 4), nn.GELU(), nn.Linear(4, 1))
         if self.twist == "branches":
