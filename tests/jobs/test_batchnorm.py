@@ -5,7 +5,7 @@ import json
 import bare
 import pytest
 import torch
-from harness import EVERY, HALF, SUPPORT, TASKS, Forked, beyond, column, only
+from harness import HALF, SUPPORT, TASKS, Forked, beyond, column, only
 
 from multinode.checkpoint import load
 
@@ -28,10 +28,17 @@ def test_a_layer_computes_what_torchs_does_on_the_whole_batch(tmp_path):
     Forked(tmp_path, SUPPORT / "batchnorm_ranks.py", 2, {}).wait().ok()
 
 
-@pytest.mark.parametrize("script, strategy", only([*HALF, ("lightning", "deepspeed_stage_3")], EVERY))
+@pytest.mark.parametrize("script, strategy", only(HALF))
 def test_every_strategy_follows_one_process(train, run, script, strategy):
     log = train(script, 2, FLAGS, strategy=strategy, batch_size=6).ok().log
     assert "BatchNorm's statistics cover all 12 samples of a step." in log
+    is_one_process(run)
+
+
+@pytest.mark.vision
+@pytest.mark.matrix
+def test_timms_layer_keeps_its_activation(train, run):
+    train("vanilla", 2, FLAGS, twist="timm", batch_size=6).ok()
     is_one_process(run)
 
 

@@ -1,18 +1,14 @@
 """examples/unet.py: HDF5 fields read by workers, one curve with BatchNorm, an exact RMSE, and predictions."""
 
-import importlib.util
-
 import bare
+import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from harness import ROOT, SUPPORT, Forked, column, need
+from harness import ROOT, SUPPORT, Forked, column
 
 
 def test_it_trains_on_one_curve_and_predicts_what_it_has_validated(train, run, tmp_path):
-    need(importlib.util.find_spec("h5py"), "h5py")
-    import h5py
-
     source = np.random.default_rng(0).normal(size=(70, 2, 9, 7))
     potential = source.sum(1) * np.linspace(0.1, 2, 70)[:, None, None]
     with h5py.File(tmp_path / "fields.h5", "w") as file:

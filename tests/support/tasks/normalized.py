@@ -38,6 +38,10 @@ class Normalized(Task, TensorParallel):
         second = nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4, momentum=0.3), nn.GELU())
         third = nn.Sequential(nn.Flatten(), nn.Linear(36, 6, bias=False), nn.BatchNorm1d(6, affine=False))
         head = nn.Sequential(nn.Linear(6, 4), nn.GELU(), nn.Linear(4, 1))
+        if self.twist == "timm":
+            from timm.layers import BatchNormAct2d
+
+            first[1] = BatchNormAct2d(4, act_layer=nn.Tanh)
         if self.twist == "branches":
             third.append(Branches())
         model = nn.Sequential(first, second, third, head)
