@@ -8,6 +8,7 @@ import torch
 from harness import HALF, SUPPORT, TASKS, Forked, beyond, column, only
 
 from multinode.checkpoint import load
+from multinode.recipe.flags import precedence
 
 FLAGS = {"task": TASKS / "normalized.py", "global_batch_size": 12, "max_steps": 6, "warmup_steps": 2}
 FLAGS |= {"lr": 1e-2, "grad_clip": 0.5, "log_every": 1, "eval_every": 3, "accelerator": "cpu"}
@@ -106,3 +107,14 @@ def test_a_run_from_before_the_flag_keeps_each_ranks_own_statistics(train, run, 
 )
 def test_what_cannot_be_synchronized_is_refused(train, twist, words):
     train("vanilla", 2, FLAGS, twist=twist).refused(words, "--sync_batchnorm")
+
+
+@pytest.mark.quick
+def test_a_stored_task_with_a_field_of_the_flags_name_keeps_its_statistics_too():
+    fields = dict.fromkeys(["sync_batchnorm"])
+    stored = {"task": "task.py", "sync_batchnorm": True}
+    assert precedence.shadowed(stored, fields) == {"sync_batchnorm": False}
+    assert precedence.shadowed(stored | {"multinode.sync_batchnorm": True}, fields) == {
+        "sync_batchnorm": True
+    }
+    assert precedence.shadowed({}, fields) == {}

@@ -64,11 +64,7 @@ def read(argv: list[str]) -> Settings:
         raise changed("task", stored.flags["task"], task_name)
     given |= stored.sets
     values = overlay(remembered(stored.flags, stored.started, given, ours | fields), given)
-    shadowed = {name: stored.flags[key] for name in fields if (key := SHADOWED + name) in stored.flags}
-    flags = Flags(
-        **{name: values[name] for name in values if name in ours},
-        **stored_values(shadowed, parsing.options(Flags)),
-    )
+    flags = Flags(**{name: values[name] for name in values if name in ours}, **shadowed(stored.flags, fields))
     values = of_the_output_layer(flags.init_from, fields, bool(values.get("lora_rank"))) | values
     for name, option in fields.items():
         if option.default is dataclasses.MISSING and name not in values:
@@ -239,6 +235,13 @@ def remembered(
     if "strategy" in automatic:  # these came with that choice
         values = {name: v for name, v in values.items() if name not in stored["run"].get("chosen", [])}
     return values | dict.fromkeys(automatic, "auto")
+
+
+def shadowed(stored: dict[str, Any], fields: dict[str, Option]) -> dict[str, Any]:
+    """The stored values of those flags of ours whose names the task has taken."""
+    ours = {name: option for name, option in parsing.options(Flags).items() if name in fields}
+    others = {key: value for key, value in stored.items() if key not in fields}
+    return stored_values({key.removeprefix(SHADOWED): value for key, value in others.items()}, ours)
 
 
 def of_the_output_layer(source: Path | None, fields: dict[str, Option], lora: bool) -> dict[str, Any]:
