@@ -37,6 +37,10 @@ class Batch(NamedTuple):
         return self._replace(data=pinned(self.data))
 
 
+class LeftOut(tuple[Any, ...]):
+    """A dataset's stand-in for a sample that it cannot read. Validation does not count it."""
+
+
 class StepBatches(list[Batch]):
     """This rank's batches of one step."""
 
@@ -167,7 +171,8 @@ class Batches:
         samples = []
         for index, position in wanted:
             seed_everything(self.seed, position)  # a random augmentation is the same on any rank
-            samples.append(self.dataset[index])
+            if not isinstance(sample := self.dataset[index], LeftOut):
+                samples.append(sample)
         return self.join(samples)
 
     def join(self, samples: list[Any]) -> Batch:

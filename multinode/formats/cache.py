@@ -19,9 +19,13 @@ def cached(sources: Iterable[Path], recipe: str, write: Callable[[Path], None]) 
     """A file made by `write`, and made again only when a source or the recipe changes."""
     path = place(sources, recipe)
     if not path.exists():
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as partial:
-                partial.touch(0o600)  # the data may be private, by its own mode or by that of a folder
-                write(partial)
+        store(path, write)
     return path
+
+
+def store(path: Path, write: Callable[[Path], None]) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            partial.touch(0o600)  # the data may be private, by its own mode or by that of a folder
+            write(partial)

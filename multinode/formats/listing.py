@@ -9,7 +9,7 @@ from multinode.errors import InputError
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 
 
-def visible(path: Path) -> bool:
+def visible(path: Path | os.DirEntry[str]) -> bool:
     return not (path.name.startswith(".") or path.name.endswith("~") or path.name.lower() in CLUTTER)
 
 

@@ -13,7 +13,7 @@ SPLITS = {
 SPLIT_OF_WORD = {word: split for split, words in SPLITS.items() for word in words.split("|")}
 # What follows a split's name in that of a shard or of a format, as in train-00000-of-00002-a09b74b3.json.gz
 NUMBERING = r"(?<![a-z])([0-9a-f]{8,}|of|part|shard|chunk)(?![a-z])"
-SUFFIXES = r"(\.(txt|text|raw|tokens|jsonl?|ndjson|[ct]sv|parquet|arrow|feather|bin|npy|gz|bz2|xz|zst))+$"
+SUFFIXES = r"(\.(txt|text|raw|tokens|jsonl?|ndjson|[ct]sv|parquet|arrow|feather|tar|bin|npy|gz|bz2|xz|zst))+$"
 FILLERS = {"data", "dataset", "set", "split", "examples", "samples"}  # words that say nothing of the content
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
@@ -62,12 +63,10 @@ class Task:
         return None
 
     def blocks(self, model: Any) -> list[nn.Module]:
-        """The parts to shard and to recompute one by one. By default, the entries of its ModuleLists."""
-        from torch import nn
+        """The parts to shard and to recompute one by one. By default, those in ModuleLists or stages."""
+        from multinode.tasks.blocks import in_module_lists, in_stages
 
-        if isinstance(model, nn.ModuleList):
-            return [block for block in model if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
-        return [block for child in model.children() for block in Task.blocks(self, child)]
+        return in_module_lists(model) or in_stages(model)
 
     def initialize(self, name: str, module: Any) -> None:
         """Fill this module's own parameters and buffers, not its children's.
@@ -84,7 +83,7 @@ class Task:
         """Lines to print under the plan, such as what was left out of the data. A dry run may show more."""
         return []
 
-    def data_files(self) -> list[Path]:
+    def data_files(self) -> Sequence[Path]:
         """The files that the data come from. A resumed run checks them, besides some of the samples."""
         return []
 

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from multinode.cluster.start.devices import returning_freed_memory
 from multinode.errors import InputError
 from multinode.tasks import Task, adapters, hooks, weights
+from multinode.tasks.blocks import are_alike
 from multinode.tasks.loading import blame, where
 
 PREDICTIONS = "predictions of ExactMetrics"  # a key among a validation batch's values
@@ -60,7 +61,9 @@ class TaskModule(nn.Module):
                 block.forward = recomputed(block.forward)
         # Equal blocks share one compiled graph, and FSDP's communication runs between them. Without
         # disable(), compiling the loss would trace through all of them again.
-        if compile and len(self.blocks) > 1:
+        # Blocks of many shapes, as a ResNet's are, are compiled with the loss, unless the model may be split.
+        splits = isinstance(task, hooks.TensorParallel | hooks.PipelineParallel)
+        if compile and len(self.blocks) > 1 and (splits or are_alike(self.blocks)):
             for block in self.blocks:
                 block.forward = compiled_in_training(block, block.forward)
         self.training_loss = torch.compile(task.loss) if compile else task.loss

@@ -72,6 +72,13 @@ def main() -> None:
     tokenize.add_argument("--max_skipped", type=float, help="the share of a file's rows that may be unusable")
     tokenize.add_argument("--shard_mb", type=float, default=256, help="of text for each shard (default: 256)")
 
+    pack = tool("pack", "copy many small images into a few large files")
+    pack.add_argument("data", type=Path, help="class folders, or a table of paths and labels")
+    pack.add_argument("out", type=Path, help="the folder for the shards")
+    pack.add_argument("--image_field", help="the column with the path, if it has no usual name")
+    pack.add_argument("--label_field", help="the column with the label, if it has no usual name")
+    pack.add_argument("--shard_mb", type=float, default=2048, help="of images in each shard (default: 2048)")
+
     known, rest = parser.parse_known_args()
     if known.tool == "compare":
         known.training_flags = rest

@@ -175,6 +175,6 @@ FIXED = {"task", "seed", "global_batch_size"}
 # These of a built-in task's fields stay as they are under --new_data too.
 OF_THE_MODEL = {"architecture", "layers", "heads", "width", "bias", "kv_heads", "mlp_width", "rope_theta"}
 OF_THE_MODEL |= {"tie_embeddings", "vocab_size", "model", "lora_rank", "lora_alpha"}
-OF_THE_MODEL |= {"lora_output", "own_output"}
+OF_THE_MODEL |= {"lora_output", "own_output", "weights"}
 # These say which task to load, so no task can have a field of such a name.
 FIND_THE_TASK = {"task", "config", "run_name", "out_dir", "resume"}

@@ -15,6 +15,8 @@ def fit(settings: Settings, ranks: int, stages: int = 1) -> Settings:
     if left:
         raise InputError(f"--global_batch_size={total} does not divide among {ranks} processes")
     sizes = [one for one in range(1, min(size, share // stages) + 1) if share % one == 0]
+    if pairs := getattr(settings.task, "mixes_pairs", False) and not flags.eval_only:
+        sizes = [one for one in sizes if one % 2 == 0]
     if sizes and (settings.started or stages > 1 or flags.eval_only) and "batch_size" not in settings.given:
         size = sizes[-1]
     if share % size:
@@ -22,6 +24,8 @@ def fit(settings: Settings, ranks: int, stages: int = 1) -> Settings:
             f"--global_batch_size={total} is not a multiple of --batch_size={size} x {ranks} processes = "
             f"{size * ranks}"
         )
+    if pairs and size % 2:
+        raise InputError(f"--mixup and --cutmix mix pairs of samples, so --batch_size={size} must be even")
     if size not in sizes:
         nearest = f"--batch_size={sizes[-1]}" if sizes else f"--global_batch_size={ranks * stages}"
         raise InputError(

@@ -1,0 +1,35 @@
+"""Find the parts of a model that are sharded, recomputed and compiled one by one."""
+
+from torch import nn
+
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+MOST_KINDS = 4  # torch.compile gives up on a function after eight versions, and a kind may need two
+
+
+def in_module_lists(model: nn.Module) -> list[nn.Module]:
+    """The layers of a transformer."""
+    if isinstance(model, nn.ModuleList):
+        return [block for block in model if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
+    return [block for child in model.children() for block in in_module_lists(child)]
+
+
+def in_stages(model: nn.Module) -> list[nn.Module]:
+    """The blocks of a vision model, such as a ResNet's bottlenecks. Those lie in lists within lists."""
+    children, found = list(model.children()), []
+    is_list = isinstance(model, CONTAINERS) or (len(children) > 1 and len(set(map(type, children))) == 1)
+    for child in children:
+        inner = in_stages(child)
+        is_block = is_list and not isinstance(child, CONTAINERS) and any(map(size, child.children()))
+        # A stage has most of its weights in blocks of its own.
+        found += [child] if is_block and 2 * sum(map(size, inner)) <= size(child) else inner
+    return found
+
+
+def size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def are_alike(blocks: list[nn.Module]) -> bool:
+    """Whether a few compiled graphs serve them all."""
+    kinds = {(type(block), *(weight.shape for weight in block.parameters())) for block in blocks}
+    return len(kinds) <= MOST_KINDS

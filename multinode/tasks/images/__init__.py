@@ -1,0 +1,226 @@
+"""The images task: a small convolutional network or any of timm's models, trained to classify images."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from multinode.errors import InputError
+from multinode.formats import images, sources
+from multinode.formats.images import digits
+from multinode.formats.images.catalog import Catalog, Columns, Images
+from multinode.tasks import Task, flag
+from multinode.tasks.blocks import in_stages
+from multinode.tasks.images import mixing, samples, transforms
+from multinode.tasks.images.timm_models import TimmModel
+from multinode.tasks.loading import overridden
+
+HELD_OUT = 5  # every fifth image validates, unless the data has a split for that
+SIZE = 32  # of the small network's images
+
+
+class ImagesTask(Task):
+    data: Path | None = flag(None, "class folders, a table of paths and labels, or shards; by default digits")
+    val_data: Path | None = flag(None, "images to validate on, in any of those forms")
+    image_field: str | None = flag(None, "the column with the image or its path, if it has no usual name")
+    label_field: str | None = flag(None, "the column with the label, if it has no usual name")
+    model: str | None = flag(None, "a timm name, a name on the Hub or a folder; by default a small network")
+    weights: Literal["random", "pretrained"] = flag("random", "what --model starts from")
+    image_size: int | None = flag(
+        None,
+        "images are cropped and scaled to a square this wide; by default the model's own, or 32",
+        at_least=4,
+    )
+    width: int = flag(32, "channels of the small network's first layer", at_least=1)
+    augment: Literal["auto", "none", "crop", "randaugment"] = flag(
+        "auto", "crop is a random crop and flip, and randaugment adds to that; auto is crop with --model"
+    )
+    min_crop: float = flag(
+        0.08, "the smallest share of an image that a random crop keeps", above=0, at_most=1
+    )
+    label_smoothing: float = flag(
+        0.0, "the share of a label that is spread over all classes", at_least=0, below=1
+    )
+    mixup: float = flag(0.0, "Mixup's alpha, such as 0.2; 0 turns it off", at_least=0)
+    cutmix: float = flag(
+        0.0, "CutMix's alpha, such as 1; with --mixup, each gets half the samples", at_least=0
+    )
+    drop_path: float = flag(0.0, "the rate of stochastic depth in --model", at_least=0, below=1)
+    channels_last: bool = flag(True, "give --model its images in the layout that convolutions are fastest in")
+
+    def __post_init__(self) -> None:
+        self.stored_classes: list[str] | None = None
+        if self.model and os.path.isdir(folder := os.path.expanduser(self.model)):
+            self.model = os.path.abspath(folder)  # so that the run resumes from anywhere
+        if not self.model:
+            self.image_size = self.image_size or SIZE
+        for names, applies, condition in [
+            (("weights", "drop_path", "channels_last"), self.model, "with --model"),
+            (("width",), not self.model, "without --model"),
+            (("min_crop",), self.augmentation != "none", "with --augment"),
+            (("val_data", "image_field", "label_field"), self.data, "with --data"),
+        ]:
+            for name in names:
+                if not applies and getattr(self, name) not in (
+                    getattr(ImagesTask, name),
+                    getattr(type(self), name),
+                ):
+                    raise InputError(f"--{name} applies only {condition}")
+
+    @property
+    def augmentation(self) -> str:
+        return self.augment if self.augment != "auto" else "crop" if self.model else "none"
+
+    @property
+    def mixes_pairs(self) -> bool:
+        """If so, a batch must have an even size."""
+        return bool(self.mixup or self.cutmix)
+
+    @functools.cached_property
+    def timm_model(self) -> TimmModel | None:
+        return TimmModel(self.model, self.image_size) if self.model else None
+
+    def find_images(self, data: Path) -> Catalog:
+        return images.find(data, Columns(self.image_field, self.label_field))
+
+    @functools.cached_property
+    def catalogs(self) -> tuple[Catalog, Catalog | None]:
+        return (
+            self.find_images(self.data) if self.data else digits.read(),
+            self.find_images(self.val_data) if self.val_data else None,
+        )
+
+    @functools.cached_property
+    def splits(self) -> tuple[Images, Images]:
+        return images.divide(*self.catalogs)
+
+    def prepare(self) -> None:
+        """List the images and fetch the weights, so that the other ranks find both in the caches."""
+        if self.timm_model and self.weights == "pretrained":
+            self.timm_model.fetch()
+        if not overridden(self, "datasets"):
+            samples.refuse_many_broken(self.splits)
+
+    def transform(self, augmentation: str) -> transforms.Transform:
+        if self.timm_model:
+            return transforms.of_timm(self.timm_model.inputs, augmentation, self.min_crop)
+        size = (self.image_size or SIZE) if self.data else digits.SIZE
+        return transforms.of_small_network(size, augmentation, self.min_crop)
+
+    def datasets(self) -> tuple[Any, Any]:
+        train, val = self.splits
+        if not len(val):
+            validates = np.arange(len(train)) % HELD_OUT == 0
+            train, val = train.take(~validates), train.take(validates)
+        training: Any = samples.Training(train, self.transform(self.augmentation))
+        if self.mixes_pairs:
+            training = mixing.ToMix(training, self.mixup, self.cutmix)
+        return training, samples.Pictures(val, self.transform("none"))
+
+    def dataset_to_predict(self, data: Path) -> Any:
+        return samples.Pictures(self.find_images(data).whole(), self.transform("none"))
+
+    def collate(self, samples: list[Any]) -> Any:
+        if isinstance(samples[0], mixing.Sample):
+            return mixing.mix_pairs(samples, len(self.class_names()))
+        return super().collate(samples)
+
+    def use_classes(self, names: list[str]) -> None:
+        self.stored_classes = names
+
+    def classes(self) -> list[str] | None:
+        return self.stored_classes or (None if overridden(self, "datasets") else self.splits[0].classes)
+
+    def class_names(self) -> list[str]:
+        """Those that the model is built for, also if a subclass has datasets of its own."""
+        return self.classes() or self.splits[0].classes
+
+    def data_files(self) -> Sequence[Path]:
+        return samples.files_of(*self.splits) if self.data and self.classes() else []
+
+    def describe(self, model: Any, dry_run: bool) -> list[str]:
+        lines = []
+        if self.timm_model and not overridden(self, "build_model"):
+            lines.append(self.timm_model.describe(self.class_names(), self.weights == "pretrained"))
+        if not (self.data and self.classes()):
+            return lines
+        classes, used = self.class_names(), sum(map(len, self.splits))
+        names = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else ".")
+        lines.append(f"{used:,} images of {len(classes):,} classes: {names}")
+        catalogs = list(filter(None, self.catalogs))
+        if others := [file for catalog in catalogs for file in catalog.others]:
+            lines.append(f"  Leaving out {sources.listed(others)}: no image.")
+        if unused := sum(len(catalog.store) for catalog in catalogs) - used:
+            lines.append(f"  Leaving out {unused:,} images outside the training and the validation split.")
+        return lines
+
+    def reads_differently(self, stored: dict[str, Any]) -> str | None:
+        if not (self.data and self.classes()) or not stored.get("legacy_data", True):
+            return None
+        if len(self.splits[1]):
+            return "the run knew no splits"
+        for file in self.data_files():
+            with Image.open(file) as image:
+                if image.has_transparency_data or image.mode in ("I", "F"):
+                    return f"the run gave {file} no background, or did not scale its values"
+        return None
+
+    def build_model(self) -> nn.Module:
+        if not self.timm_model:
+            return small_network(self.width, len(self.class_names()))
+        pretrained = self.weights == "pretrained" and not self.stored_classes  # a stored run has its own
+        return self.timm_model.build(self.class_names(), pretrained, self.drop_path, self.channels_last)
+
+    def blocks(self, model: Any) -> list[nn.Module]:
+        if self.model or not isinstance(model, nn.Sequential):
+            return in_stages(model)
+        return [layer for layer in model if isinstance(layer, nn.Sequential)]
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        pictures, labels = batch
+        smoothing = self.label_smoothing if model.training else 0.0
+        return nn.functional.cross_entropy(model(pictures), labels, label_smoothing=smoothing)
+
+    def metrics(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
+        pictures, labels = batch
+        logits = model(pictures)
+        values = {"accuracy": (logits.argmax(1) == labels).float().mean()}
+        if logits.shape[1] > 5:
+            values["top5_accuracy"] = (logits.topk(5).indices == labels[:, None]).any(1).float().mean()
+        return values
+
+    def predict(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Any]:
+        pictures, labels = batch
+        probabilities, broken = model(pictures).float().softmax(1), labels == samples.BROKEN
+        classes = self.class_names()
+        best = zip(probabilities.argmax(1).tolist(), broken.tolist(), strict=True)
+        return {
+            "class": [None if is_broken else classes[label] for label, is_broken in best],
+            "probabilities": probabilities.masked_fill(broken[:, None], torch.nan),
+        }
+
+    @classmethod
+    def exports_plain_weights(cls, stored: dict[str, Any]) -> bool:
+        return not stored.get("model") and cls.export is ImagesTask.export
+
+    def export(self, weights: dict[str, Tensor], path: Path) -> Path:
+        written = super().export(weights, path)
+        if written == path or not self.timm_model or overridden(self, "build_model"):
+            return written
+        self.timm_model.write_config(self.class_names(), path)
+        return path
+
+
+def small_network(width: int, classes: int) -> nn.Module:
+    def block(before: int, after: int) -> nn.Module:
+        # Unlike BatchNorm, GroupNorm keeps the curve under accumulation.
+        return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(1, after), nn.ReLU())
+
+    layers = [block(3, width), block(width, 2 * width), nn.MaxPool2d(2), block(2 * width, 2 * width)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * width, classes))
