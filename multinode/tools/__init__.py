@@ -4,10 +4,20 @@ import argparse
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from multinode.console import complain
 from multinode.errors import JobError
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"expected {least} or more")
+        return int(text)
+
+    return number
 
 
 def main() -> None:
@@ -78,6 +88,19 @@ def main() -> None:
     pack.add_argument("--image_field", help="the column with the path, if it has no usual name")
     pack.add_argument("--label_field", help="the column with the label, if it has no usual name")
     pack.add_argument("--shard_mb", type=float, default=2048, help="of images in each shard (default: 2048)")
+
+    predict = tool("predict", "write a run's predictions as Parquet; a second start skips finished parts")
+    predict.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
+    predict.add_argument("--data", type=Path, help="what to predict (default: the run's validation set)")
+    predict.add_argument("--output", "-o", type=Path, required=True, help="a folder that all nodes see")
+    predict.add_argument("--ema", action="store_true", help="take the average weights of a run with --ema")
+    predict.add_argument("--batch_size", type=at_least(1), help="default: the run's")
+    predict.add_argument("--workers", type=at_least(0), help="loader workers per rank")
+    predict.add_argument("--devices", type=at_least(1), help="processes to start (default: one per GPU)")
+    predict.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
+    predict.add_argument(
+        "--timeout", type=at_least(1), default=300, help="seconds for a batch (default: 300)"
+    )
 
     known, rest = parser.parse_known_args()
     if known.tool == "compare":
