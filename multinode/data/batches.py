@@ -137,7 +137,8 @@ class Batches:
 
         def make(number: int) -> Batch:
             positions = self.sampler.positions(number)
-            return self.collect([(index, -1 - index) for index in indices[positions.start : positions.stop]])
+            wanted = [(index, -1 - index) for index in indices[positions.start : positions.stop]]
+            return self.collect(wanted, to_count=True)
 
         self.job.mark("validating", slow=not self.job.has_stepped)  # at the start, every cache is cold
         for batch in self.load(make, range(self.passes(limit))):
@@ -167,11 +168,12 @@ class Batches:
         numbers = range((step - 1) * self.sampler.accumulation, step * self.sampler.accumulation)
         return [self.index_at(position) for number in numbers for position in self.sampler.positions(number)]
 
-    def collect(self, wanted: list[tuple[int, int]]) -> Batch:
+    def collect(self, wanted: list[tuple[int, int]], to_count: bool = False) -> Batch:
         samples = []
         for index, position in wanted:
             seed_everything(self.seed, position)  # a random augmentation is the same on any rank
-            if not isinstance(sample := self.dataset[index], LeftOut):
+            sample = self.dataset[index]
+            if not (to_count and isinstance(sample, LeftOut)):
                 samples.append(sample)
         return self.join(samples)
 
@@ -189,7 +191,7 @@ class Batches:
     def filler(self) -> Any:
         """Takes the place of a batch with nothing to count, whose mean would be NaN. Its weight is 0."""
         for index in range(len(self.dataset)):
-            if (batch := self.collect([(index, 0)])).weight:
+            if (batch := self.collect([(index, 0)], to_count=True)).weight:
                 return batch.data
         raise InputError("no sample of the dataset has a token to learn from or to validate on")
 

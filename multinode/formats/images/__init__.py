@@ -17,8 +17,6 @@ def find(data: Path, columns: Columns) -> Catalog:
         files = [file for file in catalog.others if file.suffix.lower() in shards.BUILDERS]
         if len(files) > len(catalog.store):
             catalog = shards.read(files, data, columns)
-        elif any(columns):
-            raise InputError(f"--image_field and --label_field name columns, and the folder {data} has none")
     elif not data.exists():
         raise InputError(f"--data: {data} does not exist")
     elif shards.is_shard(data):

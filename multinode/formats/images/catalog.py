@@ -122,6 +122,7 @@ class Catalog:
     groups: list[Group]
     others: Sequence[Path] = ()  # files that hold no images
     classes: Sequence[str] = ()  # if the data name them; otherwise they are a split's labels, sorted
+    has_columns: bool = True  # class folders have none
 
     def split(self, name: str | None) -> Images:
         inside = np.array([group.split == name for group in self.groups])
@@ -129,8 +130,7 @@ class Catalog:
         found = {group.label for group in self.groups if group.split == name and group.label is not None}
         classes = list(self.classes) or sorted(found)
         # Rows with the labels 0 to 10 keep those numbers. Folders are sorted as text, as torchvision does.
-        is_folder = isinstance(self.store, Files) and self.path.is_dir()
-        if not self.classes and not is_folder and all(map(str.isdecimal, classes)):
+        if not self.classes and self.has_columns and all(map(str.isdecimal, classes)):
             classes.sort(key=int)
         labels = places((group.label for group in self.groups), classes)[self.group_of[numbers]]
         return Images(self.store, numbers, labels, classes)

@@ -25,7 +25,8 @@ def read(root: Path) -> Catalog:
     # "train" may be a class, so folders count as splits only if all have the names of splits.
     has_splits = bool(splits) and None not in splits
     groups = [group_in(name.split("/"), has_splits) for name in about["filled"]]
-    return Catalog(root, Files(root, names), group_of, groups, [root / name for name in about["others"]])
+    others = [root / name for name in about["others"]]
+    return Catalog(root, Files(root, names), group_of, groups, others, has_columns=False)
 
 
 def group_in(parts: list[str], has_splits: bool) -> Group:

@@ -78,6 +78,10 @@ class ImagesTask(Task):
         return self.augment if self.augment != "auto" else "crop" if self.model else "none"
 
     @property
+    def loads_weights(self) -> bool:
+        return self.weights == "pretrained" and not self.stored_classes  # a stored run brings its own
+
+    @property
     def mixes_pairs(self) -> bool:
         """If so, a batch must have an even size."""
         return bool(self.mixup or self.cutmix)
@@ -86,15 +90,13 @@ class ImagesTask(Task):
     def timm_model(self) -> TimmModel | None:
         return TimmModel(self.model, self.image_size) if self.model else None
 
-    def find_images(self, data: Path) -> Catalog:
-        return images.find(data, Columns(self.image_field, self.label_field))
-
     @functools.cached_property
     def catalogs(self) -> tuple[Catalog, Catalog | None]:
-        return (
-            self.find_images(self.data) if self.data else digits.read(),
-            self.find_images(self.val_data) if self.val_data else None,
-        )
+        columns = Columns(self.image_field, self.label_field)
+        catalog = images.find(self.data, columns) if self.data else digits.read()
+        if any(columns) and not catalog.has_columns:
+            raise InputError(f"--image_field and --label_field name columns, and {self.data} has none")
+        return catalog, images.find(self.val_data, columns) if self.val_data else None
 
     @functools.cached_property
     def splits(self) -> tuple[Images, Images]:
@@ -102,7 +104,7 @@ class ImagesTask(Task):
 
     def prepare(self) -> None:
         """List the images and fetch the weights, so that the other ranks find both in the caches."""
-        if self.timm_model and self.weights == "pretrained":
+        if self.timm_model and self.loads_weights:
             self.timm_model.fetch()
         if not overridden(self, "datasets"):
             samples.refuse_many_broken(self.splits)
@@ -124,7 +126,7 @@ class ImagesTask(Task):
         return training, samples.Pictures(val, self.transform("none"))
 
     def dataset_to_predict(self, data: Path) -> Any:
-        return samples.Pictures(self.find_images(data).whole(), self.transform("none"))
+        return samples.Pictures(images.find(data, Columns(self.image_field)).whole(), self.transform("none"))
 
     def collate(self, samples: list[Any]) -> Any:
         if isinstance(samples[0], mixing.Sample):
@@ -147,7 +149,7 @@ class ImagesTask(Task):
     def describe(self, model: Any, dry_run: bool) -> list[str]:
         lines = []
         if self.timm_model and not overridden(self, "build_model"):
-            lines.append(self.timm_model.describe(self.class_names(), self.weights == "pretrained"))
+            lines.append(self.timm_model.describe(self.class_names(), self.loads_weights))
         if not (self.data and self.classes()):
             return lines
         classes, used = self.class_names(), sum(map(len, self.splits))
@@ -174,8 +176,9 @@ class ImagesTask(Task):
     def build_model(self) -> nn.Module:
         if not self.timm_model:
             return small_network(self.width, len(self.class_names()))
-        pretrained = self.weights == "pretrained" and not self.stored_classes  # a stored run has its own
-        return self.timm_model.build(self.class_names(), pretrained, self.drop_path, self.channels_last)
+        return self.timm_model.build(
+            self.class_names(), self.loads_weights, self.drop_path, self.channels_last
+        )
 
     def blocks(self, model: Any) -> list[nn.Module]:
         if self.model or not isinstance(model, nn.Sequential):
