@@ -19,6 +19,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 LOG_EVERY = 10
+PROGRESS = r"(?:step|iter|Train: 0 \[) *(\d+)\S* +(?:loss |\()"  # ours, nanoGPT's and timm's
 Command = list[str]
 
 
@@ -34,7 +35,7 @@ def progress(command: Command, cwd: Path = ROOT) -> Iterator[tuple[int, int]]:
     ) as process:
         for line in process.stdout or []:
             log.append(line)
-            if found := re.search(r"(?:step|iter) (\d+)\S* +loss ", line):
+            if found := re.search(PROGRESS, line):
                 yield int(found[1]), process.pid
     if process.returncode:
         sys.exit("".join([*log[-30:], f"Exit status {process.returncode}: {' '.join(command)}"]))

@@ -2,7 +2,6 @@
 
 from torch import nn
 
-CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 MOST_KINDS = 4  # torch.compile gives up on a function after eight versions, and a kind may need two
 
 
@@ -16,10 +15,14 @@ def in_module_lists(model: nn.Module) -> list[nn.Module]:
 def in_stages(model: nn.Module) -> list[nn.Module]:
     """The blocks of a vision model, such as a ResNet's bottlenecks. Those lie in lists within lists."""
     children, found = list(model.children()), []
-    is_list = isinstance(model, CONTAINERS) or (len(children) > 1 and len(set(map(type, children))) == 1)
+    one_class = len(children) > 1 and len(set(map(type, children))) == 1
+    is_list = isinstance(model, nn.Sequential | nn.ModuleList) or one_class
+    if isinstance(model, nn.ModuleDict):  # DenseNet's layers share a list that grows, so none can run again
+        is_list = False
     for child in children:
         inner = in_stages(child)
-        is_block = is_list and not isinstance(child, CONTAINERS) and any(map(size, child.children()))
+        has_own_forward = type(child).forward not in (nn.Module.forward, nn.Sequential.forward)
+        is_block = is_list and has_own_forward and any(map(size, child.children()))
         # A stage has most of its weights in blocks of its own.
         found += [child] if is_block and 2 * sum(map(size, inner)) <= size(child) else inner
     return found

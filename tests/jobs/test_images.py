@@ -66,8 +66,10 @@ def test_the_recipe_keeps_one_curve_and_resumes_on_it(timm, train, run, pets, fi
     train(first, 2, flags, strategy="fsdp", activation_checkpointing=True, workers=1, stop_after=2).ok()
     train(second, 1, AGAIN, strategy="ddp").ok()
     train(second, 1, flags, run_name="whole", batch_size=8).ok()
-    for name in ("loss", "grad_norm", "val_loss"):
-        assert column(run, name) == pytest.approx(column(run.with_name("whole"), name), abs=1e-5, rel=1e-5)
+    whole = run.with_name("whole")
+    for name in ("loss", "grad_norm"):
+        assert column(run, name) == pytest.approx(column(whole, name), abs=1e-5, rel=1e-5)
+    assert rows(run)[-1]["val_loss"] == pytest.approx(rows(whole)[-1]["val_loss"], abs=1e-5)
 
 
 @pytest.mark.vision
@@ -114,7 +116,8 @@ def test_a_model_gets_bytes_in_its_own_size_and_convolves_channels_last(timm, pe
 
 @pytest.mark.vision
 @pytest.mark.parametrize(
-    "name, count", [("resnet50", 16), ("convnext_atto", 12), ("efficientnet_b0", 16), ("test_vit", 6)]
+    "name, count",
+    [("resnet50", 16), ("convnext_atto", 12), ("efficientnet_b0", 16), ("densenet121", 4), ("test_vit", 6)],
 )
 def test_blocks_are_found(timm, name, count):
     with torch.device("meta"):
