@@ -15,10 +15,8 @@ def in_module_lists(model: nn.Module) -> list[nn.Module]:
 def in_stages(model: nn.Module) -> list[nn.Module]:
     """The blocks of a vision model, such as a ResNet's bottlenecks. Those lie in lists within lists."""
     children, found = list(model.children()), []
-    one_class = len(children) > 1 and len(set(map(type, children))) == 1
-    is_list = isinstance(model, nn.Sequential | nn.ModuleList) or one_class
-    if isinstance(model, nn.ModuleDict):  # DenseNet's layers share a list that grows, so none can run again
-        is_list = False
+    # timm's RegNet keeps a stage's blocks as plain attributes.
+    is_list = isinstance(model, nn.Sequential | nn.ModuleList) or type(model).__name__ == "RegStage"
     for child in children:
         inner = in_stages(child)
         has_own_forward = type(child).forward not in (nn.Module.forward, nn.Sequential.forward)
