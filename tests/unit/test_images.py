@@ -77,7 +77,7 @@ def test_a_folder_is_listed_once_and_again_when_it_has_changed(pets, monkeypatch
 
 @pytest.mark.quick
 def test_a_table_as_a_spreadsheet_saves_it(pets):
-    lines = [f"train\\ant\\{number}.jpg; {label}" for number, label in enumerate([10, 2, 2, 10, 9])]
+    lines = [f"train\\ant\\{number}.jpg; {label}" for number, label in enumerate([10, 2, 2.0, 10, 9])]
     (pets / "a.csv").write_text("\r\n".join(["My ants", "Photo;Kind", *lines]), encoding="utf-8-sig")
     task = ImagesTask(data=pets / "a.csv", image_field="photo", label_field="kind")
     assert task.classes() == ["2", "9", "10"]
@@ -90,6 +90,7 @@ def test_a_table_as_a_spreadsheet_saves_it(pets):
     [
         ("path,label\ntrain/ant/0.jpg,a\ntrain/ant/9.jpg,b", r"a.csv:3: there is no file .*ant/9.jpg"),
         ("path,label\ntrain/ant/0.jpg,a\ntrain/ant/1.jpg,", "ant/1.jpg has no label"),
+        ("File Name,label\ntrain/ant/0.jpg,1.0\ntrain/ant/1.jpg,NaN", "ant/1.jpg has no label"),
         ("path,kind\ntrain/ant/0.jpg,a", "has no label.* --label_field"),
         ("photo,label\ntrain/ant/0.jpg,a", "has the columns photo, label.* --image_field"),
         ("path,label,split\ntrain/ant/0.jpg,a,holdout", 'a.csv:2: the split is "holdout"'),

@@ -28,18 +28,20 @@ class Columns(NamedTuple):
 
     def among(self, names: Collection[str], file: Path) -> tuple[str, str | None]:
         """The column with the image, and the one with the label if there is one."""
-        spelt = {name.strip().lower(): name for name in names}
+        spelt = {plain(name): name for name in names}
 
         def pick(given: str | None, usual: tuple[str, ...]) -> str | None:
-            return next(
-                (spelt[name] for name in ([given.lower()] if given else usual) if name in spelt), None
-            )
+            return next((spelt[name] for name in ([plain(given)] if given else usual) if name in spelt), None)
 
         image, label = pick(self.image, IMAGE_COLUMNS), pick(self.label, LABEL_COLUMNS)
         if not image or (self.label and not label):
             flag = "--label_field" if image else "--image_field"
             raise InputError(f"{file} has the columns {', '.join(names)}. Name one of them with {flag}.")
         return image, label
+
+
+def plain(column: str) -> str:
+    return column.strip().lower().replace(" ", "_")
 
 
 class Store(Protocol):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from multinode.formats.images.catalog import (
 )
 from multinode.formats.splits import SPLIT_OF_WORD
 from multinode.formats.tally import Tally
+
+MISSING = r"|nan|NaN|NA|N/A|n/a|NULL|null|#N/A|#[A-Z/0]+[!?]"  # as pandas, R, databases and Excel write it
 
 
 def read(table: Path, columns: Columns) -> Catalog:
@@ -42,7 +45,7 @@ def write(table: Path, columns: Columns, index: Path) -> None:
                 if name
                 else f'{place}: "{image}" is empty'
             )
-        group = Group(split_of(row, place), (text(row[label], place) or None) if label else None)
+        group = Group(split_of(row, place), class_name(text(row[label], place)) if label else None)
         names.append(os.fsencode(name))
         group_of.append(groups.setdefault(group, len(groups)))
     write_index(index, {"groups": list(groups)}, names, group_of)
@@ -56,6 +59,14 @@ def text(value: Any, place: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise InputError(f"{place}: expected one path and one label, and found a {type(value).__name__}")
     return "" if value is None else str(value).strip()
+
+
+def class_name(cell: str) -> str | None:
+    """A column of whole numbers turns into 1.0, 2.0 and NaN once a value is missing from it."""
+    if re.fullmatch(MISSING, cell):
+        return None
+    is_float = re.fullmatch(r"\d+(\.\d+|(\.\d+)?[eE]\+\d\d?)", cell)
+    return str(int(float(cell))) if is_float and float(cell).is_integer() else cell
 
 
 def split_of(row: dict[str, Any], place: str) -> str:
