@@ -33,45 +33,36 @@ class ImagesTask(Task):
     model: str | None = flag(None, "a timm name, a name on the Hub or a folder; by default a small network")
     weights: Literal["random", "pretrained"] = flag("random", "what --model starts from")
     image_size: int | None = flag(
-        None,
-        "images are cropped and scaled to a square this wide; by default the model's own, or 32",
-        at_least=4,
+        None, "the side of the square that the model sees; by default its own, or 32", at_least=4
     )
     width: int = flag(32, "channels of the small network's first layer", at_least=1)
     augment: Literal["auto", "none", "crop", "randaugment"] = flag(
         "auto", "crop is a random crop and flip, and randaugment adds to that; auto is crop with --model"
     )
-    min_crop: float = flag(
-        0.08, "the smallest share of an image that a random crop keeps", above=0, at_most=1
-    )
-    label_smoothing: float = flag(
-        0.0, "the share of a label that is spread over all classes", at_least=0, below=1
-    )
+    min_crop: float = flag(0.08, "the least share of an image that a crop keeps", above=0, at_most=1)
+    label_smoothing: float = flag(0.0, "the share spread over all classes", at_least=0, below=1)
     mixup: float = flag(0.0, "Mixup's alpha, such as 0.2; 0 turns it off", at_least=0)
-    cutmix: float = flag(
-        0.0, "CutMix's alpha, such as 1; with --mixup, each gets half the samples", at_least=0
-    )
+    cutmix: float = flag(0.0, "CutMix's alpha, such as 1; 0 turns it off", at_least=0)
     drop_path: float = flag(0.0, "the rate of stochastic depth in --model", at_least=0, below=1)
     channels_last: bool = flag(True, "give --model its images in the layout that convolutions are fastest in")
 
+    stored_classes = list[str]()  # of a run that is exported or predicts; with no annotation, it is no flag
+
     def __post_init__(self) -> None:
-        self.stored_classes: list[str] | None = None
         if self.model and os.path.isdir(folder := os.path.expanduser(self.model)):
             self.model = os.path.abspath(folder)  # so that the run resumes from anywhere
         if not self.model:
             self.image_size = self.image_size or SIZE
-        for names, applies, condition in [
-            (("weights", "drop_path", "channels_last"), self.model, "with --model"),
-            (("width",), not self.model, "without --model"),
-            (("min_crop",), self.augmentation != "none", "with --augment"),
-            (("val_data", "image_field", "label_field"), self.data, "with --data"),
-        ]:
-            for name in names:
-                if not applies and getattr(self, name) not in (
-                    getattr(ImagesTask, name),
-                    getattr(type(self), name),
-                ):
-                    raise InputError(f"--{name} applies only {condition}")
+            self.refuse(["weights", "drop_path", "channels_last"], "with --model")
+        else:
+            self.refuse(["width"], "without --model")
+        if self.augmentation == "none":
+            self.refuse(["min_crop"], "with --augment")
+
+    def refuse(self, names: list[str], condition: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(type(self), name):  # which is the default
+                raise InputError(f"--{name} applies only {condition}")
 
     @property
     def augmentation(self) -> str:
@@ -93,9 +84,11 @@ class ImagesTask(Task):
     @functools.cached_property
     def catalogs(self) -> tuple[Catalog, Catalog | None]:
         columns = Columns(self.image_field, self.label_field)
-        catalog = images.find(self.data, columns) if self.data else digits.read()
-        if any(columns) and not catalog.has_columns:
-            raise InputError(f"--image_field and --label_field name columns, and {self.data} has none")
+        if not self.data:
+            self.refuse(["val_data", "image_field", "label_field"], "with --data")
+            return digits.read(), None
+        if not (catalog := images.find(self.data, columns)).has_columns:
+            self.refuse(["image_field", "label_field"], "to a table or to shards")
         return catalog, images.find(self.val_data, columns) if self.val_data else None
 
     @functools.cached_property
@@ -106,7 +99,9 @@ class ImagesTask(Task):
         """List the images and fetch the weights, so that the other ranks find both in the caches."""
         if self.timm_model and self.loads_weights:
             self.timm_model.fetch()
-        if not overridden(self, "datasets"):
+        if overridden(self, "datasets"):
+            self.datasets()
+        else:
             samples.refuse_many_broken(self.splits)
 
     def transform(self, augmentation: str) -> transforms.Transform:
@@ -181,8 +176,10 @@ class ImagesTask(Task):
         )
 
     def blocks(self, model: Any) -> list[nn.Module]:
-        if self.model or not isinstance(model, nn.Sequential):
+        if self.model:
             return in_stages(model)
+        if not isinstance(model, nn.Sequential):
+            return super().blocks(model)
         return [layer for layer in model if isinstance(layer, nn.Sequential)]
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
@@ -214,7 +211,8 @@ class ImagesTask(Task):
 
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
         written = super().export(weights, path)
-        if written == path or not self.timm_model or overridden(self, "build_model"):
+        # A subclass may have changed the model, so that timm could not load it.
+        if written == path or not self.timm_model or not self.timm_model.fits(weights, self.class_names()):
             return written
         self.timm_model.write_config(self.class_names(), path)
         return path

@@ -88,6 +88,10 @@ class TimmModel:
         _, height, width = self.inputs["input_size"]
         return f"{self.config['architecture']} takes images of {height} x {width}, and starts from {weights}."
 
+    def fits(self, weights: dict[str, Tensor], classes: list[str]) -> bool:
+        own = self.create(num_classes=len(classes)).state_dict()
+        return own.keys() == weights.keys() and all(own[name].shape == weights[name].shape for name in own)
+
     def write_config(self, classes: list[str], folder: Path) -> None:
         """With this beside the weights, timm.create_model("local-dir:FOLDER", pretrained=True) works."""
         settings = {name: self.settings[name] for name in EXPORTED if name in self.settings} | self.inputs
@@ -118,7 +122,8 @@ def find(timm: Any, name: str) -> tuple[str, dict[str, Any]]:
     config = json.loads(file.read_text()) if file.exists() else {}
     if not config.keys() >= {"architecture", "pretrained_cfg"}:
         raise InputError(f"--model={name} has no config.json as timm writes it")
-    config["pretrained_cfg"] |= {key: config[key] for key in ("num_classes",) if key in config}
+    if "num_classes" in config:  # timm lets this one win
+        config["pretrained_cfg"]["num_classes"] = config["num_classes"]
     return source, config
 
 
