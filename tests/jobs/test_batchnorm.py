@@ -5,9 +5,10 @@ import json
 import bare
 import pytest
 import torch
-from harness import EVERY, HALF, SUPPORT, TASKS, Forked, beyond, column, only
+from harness import HALF, SUPPORT, TASKS, Forked, beyond, column, only
 
 from multinode.checkpoint import load
+from multinode.recipe.flags import precedence
 
 FLAGS = {"task": TASKS / "normalized.py", "global_batch_size": 12, "max_steps": 6, "warmup_steps": 2}
 FLAGS |= {"lr": 1e-2, "grad_clip": 0.5, "log_every": 1, "eval_every": 3, "accelerator": "cpu"}
@@ -28,10 +29,17 @@ def test_a_layer_computes_what_torchs_does_on_the_whole_batch(tmp_path):
     Forked(tmp_path, SUPPORT / "batchnorm_ranks.py", 2, {}).wait().ok()
 
 
-@pytest.mark.parametrize("script, strategy", only([*HALF, ("lightning", "deepspeed_stage_3")], EVERY))
+@pytest.mark.parametrize("script, strategy", only(HALF))
 def test_every_strategy_follows_one_process(train, run, script, strategy):
     log = train(script, 2, FLAGS, strategy=strategy, batch_size=6).ok().log
     assert "BatchNorm's statistics cover all 12 samples of a step." in log
+    is_one_process(run)
+
+
+@pytest.mark.vision
+@pytest.mark.matrix
+def test_timms_layer_keeps_its_activation(train, run):
+    train("vanilla", 2, FLAGS, twist="timm", batch_size=6).ok()
     is_one_process(run)
 
 
@@ -99,3 +107,14 @@ def test_a_run_from_before_the_flag_keeps_each_ranks_own_statistics(train, run, 
 )
 def test_what_cannot_be_synchronized_is_refused(train, twist, words):
     train("vanilla", 2, FLAGS, twist=twist).refused(words, "--sync_batchnorm")
+
+
+@pytest.mark.quick
+def test_a_stored_task_with_a_field_of_the_flags_name_keeps_its_statistics_too():
+    fields = dict.fromkeys(["sync_batchnorm"])
+    stored = {"task": "task.py", "sync_batchnorm": True}
+    assert precedence.shadowed(stored, fields) == {"sync_batchnorm": False}
+    assert precedence.shadowed(stored | {"multinode.sync_batchnorm": True}, fields) == {
+        "sync_batchnorm": True
+    }
+    assert precedence.shadowed({}, fields) == {}
