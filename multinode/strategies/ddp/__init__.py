@@ -10,6 +10,9 @@ from torch.futures import Future
 
 # torch 2.13 has a new name for this argument, which 2.11 does not know.
 warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
+# Under channels-last, the gradient of a 1 x 1 or a depthwise convolution has other strides than its weight,
+# but only along axes of size 1. Its memory is laid out the same.
+warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, (1, |\d+, 1, 1\])")
 
 
 def options(model: nn.Module) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class TimmModel:
                 return load()
             except OSError as error:
                 problem = str(error).splitlines()[0]
-            except (ValueError, RuntimeError) as error:  # such as an unknown tag, or no pretrained weights
+            except (ValueError, RuntimeError, TypeError) as error:  # a wrong tag, or a flag that it lacks
                 raise InputError(f"cannot load --model={self.name}: {error}") from None
             finally:
                 constants.HF_HUB_OFFLINE = was_offline
