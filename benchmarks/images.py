@@ -147,11 +147,11 @@ def accuracy(options: argparse.Namespace, scratch: Path) -> None:
     place = ["env", "MASTER_ADDR=gcn1", "MASTER_PORT=29517", "GLOO_SOCKET_IFNAME=eno1np0", "HF_HUB_OFFLINE=1"]
     list(timing.progress([sys.executable, *ours, "--dry_run"]))  # downloads the weights, as the nodes cannot
     with cluster.two_nodes():
-        for command in (ours, theirs):
-            cluster.on("login", *place, *srun, sys.executable, *command)
-    last = json.loads((scratch / "ours/metrics.jsonl").read_text().splitlines()[-1])
+        cluster.on("login", *place, *srun, sys.executable, *ours)
+        last = json.loads((scratch / "ours/metrics.jsonl").read_text().splitlines()[-1])
+        print(f"Ours: top-1 {last['val_accuracy']:.1%}, top-5 {last['val_top5_accuracy']:.1%}", flush=True)
+        cluster.on("login", *place, *srun, sys.executable, *theirs)
     *_, timms = csv.DictReader((scratch / "timm/summary.csv").read_text().splitlines())
-    print(f"Ours: top-1 {last['val_accuracy']:.1%}, top-5 {last['val_top5_accuracy']:.1%}")
     print(f"timm: top-1 {float(timms['eval_top1']):.1f}%, top-5 {float(timms['eval_top5']):.1f}%")
 
 
