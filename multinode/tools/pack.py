@@ -77,7 +77,7 @@ def rows_of(split: Images, name: str) -> Iterator[dict[str, Any]]:
 
 
 def write_shards(rows: Iterator[dict[str, Any]], schema: Any, prefix: Path, shard_bytes: int) -> None:
-    import pyarrow
+    pyarrow = need("pyarrow", "multinode pack")
 
     def next_batch() -> list[dict[str, Any]]:
         taken, size = [], 0
