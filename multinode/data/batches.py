@@ -37,6 +37,10 @@ class Batch(NamedTuple):
         return self._replace(data=pinned(self.data))
 
 
+class LeftOut(tuple[Any, ...]):
+    """A dataset's stand-in for a sample that it cannot read. Validation does not count it."""
+
+
 class StepBatches(list[Batch]):
     """This rank's batches of one step."""
 
@@ -133,7 +137,8 @@ class Batches:
 
         def make(number: int) -> Batch:
             positions = self.sampler.positions(number)
-            return self.collect([(index, -1 - index) for index in indices[positions.start : positions.stop]])
+            wanted = [(index, -1 - index) for index in indices[positions.start : positions.stop]]
+            return self.collect(wanted, to_count=True)
 
         self.job.mark("validating", slow=not self.job.has_stepped)  # at the start, every cache is cold
         for batch in self.load(make, range(self.passes(limit))):
@@ -163,11 +168,13 @@ class Batches:
         numbers = range((step - 1) * self.sampler.accumulation, step * self.sampler.accumulation)
         return [self.index_at(position) for number in numbers for position in self.sampler.positions(number)]
 
-    def collect(self, wanted: list[tuple[int, int]]) -> Batch:
+    def collect(self, wanted: list[tuple[int, int]], to_count: bool = False) -> Batch:
         samples = []
         for index, position in wanted:
             seed_everything(self.seed, position)  # a random augmentation is the same on any rank
-            samples.append(self.dataset[index])
+            sample = self.dataset[index]
+            if not (to_count and isinstance(sample, LeftOut)):
+                samples.append(sample)
         return self.join(samples)
 
     def join(self, samples: list[Any]) -> Batch:
@@ -184,7 +191,7 @@ class Batches:
     def filler(self) -> Any:
         """Takes the place of a batch with nothing to count, whose mean would be NaN. Its weight is 0."""
         for index in range(len(self.dataset)):
-            if (batch := self.collect([(index, 0)])).weight:
+            if (batch := self.collect([(index, 0)], to_count=True)).weight:
                 return batch.data
         raise InputError("no sample of the dataset has a token to learn from or to validate on")
 
