@@ -24,6 +24,7 @@ from multinode.data import Batch
 from multinode.lightning import JobStrategy, quiet
 from multinode.recipe import libraries
 from multinode.recipe.lightning import LogMetrics, SaveRun, TaskData, trainer_options
+from multinode.recipe.muon import make_muon
 from multinode.recipe.run import Run
 from multinode.recipe.schedule import Schedule
 from multinode.tasks.datasets import load_datasets
@@ -79,11 +80,16 @@ class Module(L.LightningModule):
         self.strategy.materialize(self.model)  # makes the weights, and shards them block by block
 
     def configure_optimizers(self) -> Any:
-        flags, betas = self.flags, (self.flags.beta1, self.flags.beta2)
+        optimizer = self.make_optimizer()
+        return [optimizer], [{"scheduler": Schedule(optimizer, self.flags, self.task), "interval": "step"}]
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        flags = self.flags
+        if flags.optimizer == "muon":
+            return make_muon(flags, self.task, self.model.net)
         groups = parameter_groups(self.task, self.model.net, flags.lr, flags.weight_decay)
         own = own_optimizer(self.task, groups, flags.lr)
-        optimizer = own or torch.optim.AdamW(groups, flags.lr, betas, flags.eps, fused=True)
-        return [optimizer], [{"scheduler": Schedule(optimizer, flags, self.task), "interval": "step"}]
+        return own or torch.optim.AdamW(groups, flags.lr, (flags.beta1, flags.beta2), flags.eps, fused=True)
 
     def training_step(self, batch: Batch) -> Tensor:
         return self.model(batch.data) * batch.weight  # so that every token counts the same

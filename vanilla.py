@@ -33,6 +33,7 @@ from multinode.metrics import Metrics
 from multinode.optim.clipping import clip
 from multinode.optim.scaler import Scaler
 from multinode.recipe import libraries
+from multinode.recipe.muon import make_muon
 from multinode.recipe.run import Run
 from multinode.recipe.schedule import lr_factor
 from multinode.strategies import ddp, fsdp, pipeline, splitting
@@ -141,6 +142,8 @@ def distribute(run: Run, job: Job, net: nn.Module) -> Engine:
 def make_optimizer(run: Run) -> torch.optim.Optimizer:
     """Call this after sharding, which replaces the parameters."""
     flags = run.flags
+    if flags.optimizer == "muon":
+        return make_muon(flags, run.task, run.net)
     groups = parameter_groups(run.task, run.net, flags.lr, flags.weight_decay)
     own = own_optimizer(run.task, groups, flags.lr)
     return own or torch.optim.AdamW(groups, flags.lr, (flags.beta1, flags.beta2), flags.eps, fused=True)

@@ -24,7 +24,7 @@ from multinode.metrics import Metrics
 from multinode.metrics.profiler import Profiler
 from multinode.metrics.stragglers import Stragglers
 from multinode.optim.scaler import Scaler
-from multinode.recipe import compile_cache, continuing, reporting, sameness
+from multinode.recipe import compile_cache, continuing, muon, reporting, sameness
 from multinode.recipe.divergence import DivergenceCheck, HealthyCheckpoints
 from multinode.recipe.flags import AXES, Flags, deepspeed_json
 from multinode.recipe.flags.settings import Settings
@@ -57,6 +57,9 @@ class Run:
             settings = axes.fit(settings, hosts, axes.limits(settings.flags, task, net, hosts))
         self.train_batches = make_batches(settings, job, axes.of(settings.flags, hosts), train_set)
         self.val_batches = make_batches(settings, job, axes.of(settings.flags, hosts), val_set)
+
+        if settings.flags.optimizer == "muon":
+            settings = settings.with_notes(muon.describe(settings.flags, task, net))
 
         job.group.open()  # the ranks tell each other of their devices as they connect
         costs = Costs(task, net, hosts, self.train_batches.example, job.device.type == "cuda")

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from multinode.checkpoint.state import State
 from multinode.errors import InputError
+from multinode.optim.muon import Muon
 from multinode.optim.scaler import Scaler
 from multinode.strategies import elementwise
 
@@ -30,6 +31,8 @@ class Engine(Protocol):
 def need_elementwise(optimizer: Optimizer, strategy: str) -> Optimizer:
     """Refuse an optimizer that needs whole weights, for a strategy that gives it a slice of each."""
     if type(optimizer) is torch.optim.AdamW:  # the default need not be tried in every job
+        return optimizer
+    if isinstance(optimizer, Muon) and strategy == "fsdp":  # ours gathers each matrix on one rank
         return optimizer
     if problem := elementwise.problem(optimizer, flat=strategy == "deepspeed"):
         raise InputError(

@@ -38,6 +38,9 @@ class Flags:
     global_batch_size: int | None = flag(
         None, "samples per optimizer step, reached by accumulation; by default batch_size x ranks", at_least=1
     )
+    optimizer: Literal["adamw", "muon"] = flag(
+        "adamw", "muon trains the hidden matrices with Muon, and all other parameters with AdamW"
+    )
     lr: float = flag(1e-4, "the peak learning rate", at_least=0)
     max_steps: int | None = flag(None, "optimizer steps in the schedule; by default 1000", at_least=1)
     epochs: float | None = flag(None, "length of the schedule in passes over the data", above=0)
@@ -52,7 +55,7 @@ class Flags:
         at_least=0,
     )
     weight_decay: float = flag(0.1, "applies to matrices and embeddings, not biases or norms", at_least=0)
-    beta1: float = flag(0.9, "AdamW's decay of the mean gradient", at_least=0, below=1)
+    beta1: float = flag(0.9, "AdamW's decay of the mean gradient, and Muon's momentum", at_least=0, below=1)
     beta2: float = flag(0.95, "AdamW's decay of the mean squared gradient", at_least=0, below=1)
     eps: float = flag(1e-8, "AdamW's guard against dividing by zero", above=0)
     grad_clip: float = flag(1.0, "largest norm of the whole gradient; 0 turns clipping off", at_least=0)

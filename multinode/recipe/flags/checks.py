@@ -6,6 +6,8 @@ from multinode import strategies
 from multinode.errors import InputError
 from multinode.recipe.flags import AXES, batch, best, deepspeed_json, gpus
 from multinode.recipe.flags.settings import Settings
+from multinode.recipe.folder import UNSTORED, stored_flag
+from multinode.tasks import defines
 from multinode.tasks.hooks import OwnSchedule
 
 
@@ -20,6 +22,7 @@ def fit_to_ranks(settings: Settings, world_size: int) -> Settings:
         settings = settings.with_flags(strategy=strategy)
         settings = settings.with_notes(f"--strategy=auto is {strategy}, to go with the other flags.")
     check_strategy(settings, split)
+    check_optimizer(settings, split)
     if strategies.family(settings.flags.strategy) == "deepspeed":
         settings = deepspeed_json.adopt(settings, world_size)
     check_controls(settings)
@@ -49,6 +52,23 @@ def check_strategy(settings: Settings, split: list[str]) -> None:
             f"{split[0] if split else f'--strategy={flags.strategy}'} cannot train a task with "
             "unused_parameters: it would wait for "
             "their gradients, or update them as if they were zero. Use --strategy=ddp."
+        )
+
+
+def check_optimizer(settings: Settings, split: list[str]) -> None:
+    flags = settings.flags
+    old = stored_flag(settings.stored, "optimizer") or UNSTORED["optimizer"]
+    if settings.stored and settings.started and flags.optimizer != old:
+        raise InputError(
+            f"--optimizer={flags.optimizer} cannot go on from this run's state, which is that of "
+            f"--optimizer={old}. Leave it out, or start a new run (--init_from takes the weights along)."
+        )
+    if defines(settings.task, "optimizer") and (flags.optimizer == "muon" or "optimizer" in settings.given):
+        raise InputError(f"--optimizer={flags.optimizer} would be ignored, since the task has an optimizer()")
+    if flags.optimizer == "muon" and (split or strategies.family(flags.strategy) == "deepspeed"):
+        raise InputError(
+            f"--optimizer=muon does not work under {split[0] if split else f'--strategy={flags.strategy}'}. "
+            "Use --strategy=ddp or fsdp with a model that is not split, or --optimizer=adamw."
         )
 
 

@@ -101,7 +101,7 @@ def remedies(plan: Plan, costs: Costs, may_split: bool) -> list[dict[str, Any]]:
     flags, steps = plan.flags, [dict[str, Any]()]
     if costs.task.blocks(costs.net):
         steps.append({"activation_checkpointing": True})
-    for size in (2, 4, 8) if may_split else ():
+    for size in (2, 4, 8) if may_split and flags.optimizer != "muon" else ():
         with contextlib.suppress(InputError):
             problem = axes.limits(replace(flags, tensor_parallel=size), costs.task, costs.net, costs.hosts)
             if size > flags.tensor_parallel and not problem(
