@@ -1,6 +1,7 @@
 """One job's part of a run. This puts its parts together in order; planning/ and origin.py decide."""
 
 import contextlib
+import functools
 import os
 import shutil
 import uuid
@@ -33,7 +34,7 @@ from multinode.recipe.launch import Launch
 from multinode.recipe.origin import every, find_origin, search
 from multinode.recipe.planning import axes, dry_run
 from multinode.recipe.planning.costs import Costs, Option, Untraceable
-from multinode.recipe.planning.plan import Facts, Plan, for_branch, make_plan
+from multinode.recipe.planning.plan import Facts, Plan, for_branch, make_plan, memory_advice
 from multinode.recipe.validation import Best, Validation
 from multinode.strategies.layout import Layout
 from multinode.strategies.pipeline import Stage
@@ -64,7 +65,9 @@ class Run:
         job.group.open()  # the ranks tell each other of their devices as they connect
         costs = Costs(task, net, hosts, self.train_batches.example, job.device.type == "cuda")
         facts = Facts(hosts, job.group.device_infos, *count_parameters(net), (size(train_set), size(val_set)))
-        plan = make_plan(settings, facts, lambda flags: trace_options(job, costs, flags))
+        plan = make_plan(settings, facts, functools.partial(trace_options, job, costs))
+        if advice := memory_advice(plan.flags):
+            job.watchdog.add_advice("memory", advice)
 
         flags = plan.flags
         self.path = flags.out_dir / str(flags.run_name)
@@ -272,10 +275,10 @@ def make_gathering(task: Task, plan: Plan) -> Gathering:
     return gathering
 
 
-def trace_options(job: Job, costs: Costs, flags: Flags) -> list[Option]:
+def trace_options(job: Job, costs: Costs, flags: Flags, shardings: list[dict[str, Any]]) -> list[Option]:
     def trace() -> list[Option]:
         with contextlib.suppress(Untraceable):
-            return costs.options(flags, flags.batch_size)
+            return costs.options(flags, shardings, flags.batch_size)
         return []
 
     job.mark("estimating memory", slow=True)

@@ -69,6 +69,10 @@ def test_a_step_that_does_not_log_does_not_wait(simulate, short, script, strateg
 # Not tensor parallel: in a CPU build, autograd aborts on its tensors that claim to be on CUDA.
 OPTIONS = [{"pipeline_parallel": 2}, {"ema": 0.9, "strategy": "fsdp"}]
 OPTIONS += map(beyond, [{"context_parallel": 2}, {"reshard_every": "step"}, {"vocab_size": 4096}])
+OPTIONS += [
+    {"optimizer": "muon", "strategy": "fsdp", "reshard_every": "block"},
+    beyond({"optimizer": "muon"}),
+]
 
 
 @pytest.mark.parametrize("option", OPTIONS, ids=str)

@@ -3,10 +3,12 @@
 import json
 import re
 
+import bare
 import pytest
-from harness import ROOT, SUPPORT, beyond
+from harness import ROOT, SUPPORT, TASKS, beyond
 
 UNITS = {"MB": 1e6, "GB": 1e9}
+PLAIN_FSDP = {"strategy": "fsdp", "reshard_every": "block"}
 
 
 @pytest.fixture
@@ -49,10 +51,10 @@ def peaks(log):
     [
         beyond(1, {"strategy": "ddp"}),
         beyond(2, {"strategy": "ddp"}),
-        (2, {"strategy": "fsdp"}),
-        beyond(2, {"strategy": "fsdp", "activation_checkpointing": True}),
+        (2, PLAIN_FSDP),
+        beyond(2, PLAIN_FSDP | {"activation_checkpointing": True}),
         beyond(2, {"strategy": "fsdp", "reshard_every": "step"}),
-        beyond(2, {"strategy": "fsdp", "precision": "bf16"}),
+        beyond(2, PLAIN_FSDP | {"precision": "bf16"}),
         beyond(2, {"tensor_parallel": 2}),
         beyond(2, {"context_parallel": 2}),
         (2, {"pipeline_parallel": 2}),
@@ -106,3 +108,28 @@ def test_a_resumed_run_keeps_what_auto_chose(train, sized, script):
         "auto is fsdp" in first
         and "strategy  fsdp" in train(script, 2, {"resume": True, "accelerator": "cpu"}).ok().log
     )
+
+
+def test_fsdp_keeps_whole_weights_only_with_a_wide_margin(plan, sized):
+    flags = sized | {"devices": 2, "strategy": "fsdp", "precision": "fp32"}  # whose peak is then 120 MB
+    assert "takes --reshard_every=step" in plan(flags, gpu="220MB")
+    assert "shards as far as it can" in plan(flags, gpu="180MB")
+
+
+def test_a_model_that_cannot_be_traced_is_sharded_as_far_as_it_can_be(plan, tiny, tmp_path):
+    (tmp_path / "task.py").write_text(
+        "from multinode.tasks.gpt import GPTTask\nclass Mine(GPTTask):\n    def loss(self, model, batch):\n"
+        "        loss = super().loss(model, batch)\n        return loss if loss > 0 else -loss"
+    )
+    log = plan(tiny, task="task.py", devices=2, batch_size=6, strategy="fsdp", gpu="10MB", precision="fp32")
+    assert "shards as far as it can: the model does not run on fake tensors" in log
+
+
+def test_out_of_memory_names_the_flag_that_goes_back_and_the_run_keeps_it(train, short, run):
+    flags = short | {"task": TASKS / "faulty.py", "strategy": "fsdp", "checkpoint_every": 1}
+    result = train("vanilla", 2, flags, env={"FAULT": "memory:1:5"})
+    result.failed("Out of memory.", "first try --strategy=fsdp --reshard_every=block")
+    again = {"resume": True, "accelerator": "cpu"}
+    train("vanilla", 2, again, reshard_every="block", stop_after=5).ok()
+    assert "--reshard_every" not in train("lightning", 2, again).ok().log
+    bare.follows(run, short)

@@ -106,6 +106,7 @@ def test_replicas_with_other_weights_are_named_before_step_1(train, tiny, run, s
 )
 def test_a_rank_holds_what_its_strategy_promises(train, tiny, tmp_path, script, strategy):
     flags = tiny | {"task": TASKS / "observed.py", "weigh": True, "layers": 8, "width": 128, "max_steps": 2}
+    flags["hybrid_shard"] = False  # or so small a model would be sharded for speed
     if strategy.startswith("deepspeed"):  # the usual buckets are larger than this whole model
         stage = 2 if strategy == "deepspeed" else int(strategy[-1])
         config = json.loads((ROOT / f"configs/deepspeed/stage_{stage}.json").read_text())

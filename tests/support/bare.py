@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from harness import rows, words
+from plain_muon import PlainMuon
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from multinode.data.sampler import sample_at
@@ -49,6 +50,8 @@ def train(argv, skip=None, ema=0):
         {"params": [weight for weight in trained if weight.dim() < 2], "weight_decay": 0.0},
     ]
     optimizer = task.optimizer(groups, flags.lr) or torch.optim.AdamW(groups, betas=(0.9, flags.beta2))
+    if flags.optimizer == "muon":
+        optimizer = PlainMuon(net, groups, betas=(0.9, flags.beta2))
     losses, norms, rates, size = [], [], [], flags.global_batch_size
     samples, average = [], AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(ema))
     for step in range(1, flags.max_steps + 1):

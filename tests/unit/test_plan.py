@@ -10,7 +10,7 @@ from multinode.recipe.flags import Flags, checks
 from multinode.recipe.flags.settings import Settings
 from multinode.recipe.origin import Found, find_origin
 from multinode.recipe.planning.costs import Option
-from multinode.recipe.planning.plan import Facts, for_branch, make_plan
+from multinode.recipe.planning.plan import Facts, for_branch, make_plan, memory_advice
 from multinode.recipe.schedule import lr_factor
 from multinode.tasks.module import TaskModule
 
@@ -26,7 +26,11 @@ def plan(hosts="ab", device=A100, trained=1000, samples=640, options=(), stored=
     settings = Settings(Flags(**flags), Task(), frozenset(flags), stored or {})
     asked = copy.deepcopy(settings)
     facts = Facts(list(hosts), [device] * len(hosts), trained, 0, (samples, 10))
-    made = make_plan(checks.fit_to_ranks(settings, len(hosts)), facts, lambda _: list(options))
+
+    def options_of(flags, shardings):
+        return [option for option in options if option.flags in shardings]
+
+    made = make_plan(checks.fit_to_ranks(settings, len(hosts)), facts, options_of)
     assert settings == asked
     return made
 
@@ -59,6 +63,61 @@ def plan(hosts="ab", device=A100, trained=1000, samples=640, options=(), stored=
 def test_what_was_left_open_is_decided(given, decided):
     flags = plan(**given).flags
     assert {name: getattr(flags, name) for name in decided} == decided
+
+
+HYBRID, STEP = SHARDED | {"hybrid_shard": True}, SHARDED | {"reshard_every": "step"}
+ZERO_3 = {"strategy": "deepspeed_stage_3"}
+
+
+def peaking(*peaks):
+    """A large model under FSDP, with these peaks in GB."""
+    shardings = [HYBRID | STEP, HYBRID, STEP, ZERO_3 | {"hybrid_shard": True}]
+    options = [Option(0, 1e9 * peak, sharding) for peak, sharding in zip(peaks, shardings, strict=False)]
+    return SHARDED | {"trained": 10**8, "options": options}
+
+
+@pytest.mark.parametrize(
+    "given, hybrid, reshard, note",
+    [
+        (SHARDED, True, "step", "takes --hybrid_shard --reshard_every=step"),
+        (SHARDED | {"hosts": "aa"}, False, "step", "takes --reshard_every=step"),
+        (SHARDED | {"hosts": "aab"}, False, "step", "takes --reshard_every=step"),
+        (SHARDED | {"hosts": "a"}, False, "block", ""),
+        (peaking(6, 5, 4), True, "step", "a peak of 6.0 GB of a device's 10.0 GB"),
+        (peaking(7, 5, 4), True, "block", "takes --hybrid_shard:"),
+        (peaking(8, 7, 4), False, "step", "takes --reshard_every=step"),
+        (peaking(9, 8, 7), False, "block", "--reshard_every=step would be faster"),
+        (peaking(), False, "block", "its peak memory is not known"),
+        (SHARDED | {"hybrid_shard": False}, False, "block", ""),
+        (SHARDED | {"reshard_every": "block"}, False, "block", ""),
+        (HYBRID, True, "block", ""),
+        (STEP, False, "step", ""),
+        (SHARDED | {"tensor_parallel": 2, "global_batch_size": 64}, False, "block", "a split model"),
+        (ZERO_3, True, "block", "takes --hybrid_shard"),
+        (ZERO_3 | {"hosts": "abab"}, False, "block", ""),
+        (peaking(1, 1, 1, 7) | ZERO_3, False, "block", "--hybrid_shard would be faster"),
+        ({"strategy": "deepspeed_stage_3_offload"}, False, "block", ""),
+        ({"strategy": "deepspeed_stage_2"}, False, "block", ""),
+        (peaking(8, 7, 4) | {"strategy": "auto"}, True, "step", "auto is fsdp --hybrid_shard --reshard"),
+        (peaking(8, 7, 4) | {"strategy": "auto", "hybrid_shard": False}, False, "step", "auto is fsdp"),
+    ],
+)
+def test_sharding_takes_its_fastest_setting_that_fits(given, hybrid, reshard, note):
+    made = plan(**{"hosts": "aabb"} | given)
+    assert (made.flags.hybrid_shard, made.flags.reshard_every) == (hybrid, reshard)
+    assert note in "".join(made.settings.notes) and bool(note) == bool(made.settings.notes)
+    advice = memory_advice(made.flags) or ""
+    assert ("--hybrid_shard=False" in advice, "--reshard_every=block" in advice) == (
+        hybrid,
+        reshard == "step",
+    )
+
+
+def test_a_deepspeed_file_that_sets_hpz_is_left_alone(tmp_path):
+    (file := tmp_path / "zero.json").write_text(
+        '{"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 1}}'
+    )
+    assert plan("aabb", deepspeed_config=file).flags.hybrid_shard is False
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,9 @@ class Watchdog:
     def end_failures_with(self, epilogue: str) -> None:
         self.epilogue = f"\n{epilogue}"
 
+    def add_advice(self, kind: str, sentence: str) -> None:
+        self.advice[kind] += f" {sentence}"
+
     def announce(self, value: int | str) -> Any:
         """Give all ranks rank 0's value, before there is a process group to carry it."""
         if self.rank:

@@ -70,9 +70,16 @@ class Flags:
     strategy: StrategyName = flag(
         "auto", "how to spread the work; auto picks the one with the least traffic that fits in memory"
     )
-    hybrid_shard: bool = flag(False, "shard inside each node and replicate across nodes (FSDP, ZeRO-3)")
-    reshard_every: Literal["block", "step"] = flag(
-        "block", "under step, FSDP keeps whole weights and gradients between a step's batches, and sends less"
+    hybrid_shard: Literal[False, True, "auto"] = flag(
+        "auto",
+        "shard inside each node and replicate across nodes (FSDP, ZeRO-3); if this and --reshard_every are "
+        "both auto, the fastest setting that fits is taken, and otherwise auto is false",
+        switch=True,
+    )
+    reshard_every: Literal["auto", "block", "step"] = flag(
+        "auto",
+        "under step, FSDP keeps whole weights and gradients between a step's batches, and sends less; "
+        "auto is block if --hybrid_shard is set",
     )
     reduce_dtype: Literal["fp32", "bf16"] = flag(
         "fp32", "bf16 gradients halve their traffic, and are rounded"
@@ -171,6 +178,8 @@ ONE_LAUNCH = {"stop_after", "nodes", "devices", "accelerator", "workers", "dev",
 ONE_LAUNCH |= {"init_from", "config", "resume", "run_name", "out_dir", "gpu", "branch_from", "eval_only"}
 ONE_LAUNCH |= {"new_data"}
 AXES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
+# A launch decides these if they are "auto", and the run's next launch decides them again.
+AUTOMATIC = ("strategy", "precision", "hybrid_shard", "reshard_every")
 # These are forgotten when the strategy changes.
 STRATEGY_OPTIONS = {"hybrid_shard", "deepspeed_config", "reshard_every", "reduce_dtype", *AXES}
 # These decide the model or the data, as all the task's fields do. They cannot change within a run.

@@ -16,7 +16,7 @@ def fit_to_ranks(settings: Settings, world_size: int) -> Settings:
     flags = settings.flags
     split = [f"--{name}={getattr(flags, name)}" for name in AXES if getattr(flags, name) > 1]
     if flags.strategy == "auto" and (
-        flags.deepspeed_config or flags.hybrid_shard or flags.reshard_every == "step" or split
+        flags.deepspeed_config or flags.hybrid_shard is True or flags.reshard_every == "step" or split
     ):
         strategy = "deepspeed" if flags.deepspeed_config else "fsdp"
         settings = settings.with_flags(strategy=strategy)
@@ -36,7 +36,7 @@ def check_strategy(settings: Settings, split: list[str]) -> None:
         raise InputError(f"--strategy={flags.strategy}: {problem}")
     if flags.deepspeed_config and name != "deepspeed":
         raise InputError(f"--deepspeed_config does not apply to --strategy={flags.strategy}")
-    if flags.hybrid_shard and name not in ("fsdp", "deepspeed"):
+    if flags.hybrid_shard is True and name not in ("fsdp", "deepspeed"):
         raise InputError(f"--hybrid_shard applies to fsdp and deepspeed_stage_3, not to --strategy={name}")
     if split and name not in ("ddp", "fsdp"):
         raise InputError(

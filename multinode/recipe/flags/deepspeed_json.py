@@ -57,6 +57,11 @@ def like_preset(flags: Flags) -> str:
     return f"deepspeed_stage_{zero['stage']}{'_offload' if offloads else ''}"
 
 
+def leaves_hybrid_open(flags: Flags) -> bool:
+    """Whether this is stage 3 on the GPU, from a file that does not decide on hpZ itself."""
+    return like_preset(flags) == "deepspeed_stage_3" and "zero_hpz_partition_size" not in read(flags)[ZERO]
+
+
 def loss_scaling(flags: Flags) -> dict[str, Any]:
     """The Scaler's options that the file has."""
     config = read(flags) if flags.deepspeed_config else {}
@@ -183,7 +188,7 @@ def refuse_unsupported(config: dict[str, Any], flags: Flags) -> None:
         f"offload_optimizer.device={offload} contradicts --strategy={strategy}": (
             "stage" in strategy and (offload == "cpu") != strategy.endswith("offload")
         ),
-        f"--hybrid_shard needs stage 3, and this is stage {stage}": flags.hybrid_shard and stage != 3,
+        f"--hybrid_shard needs stage 3, and this is stage {stage}": flags.hybrid_shard is True and stage != 3,
         "offloading to nvme is not supported: use cpu": "nvme" in devices,
         "offload_optimizer.ratio is not supported": lookup(config, f"{ZERO}.offload_optimizer.ratio")
         not in (None, 1),

@@ -13,6 +13,7 @@ from multinode.cluster import handoff, slurm
 from multinode.console import table
 from multinode.errors import InputError
 from multinode.recipe.flags import (
+    AUTOMATIC,
     COMMON,
     FIND_THE_TASK,
     FIXED,
@@ -90,7 +91,7 @@ def read(argv: list[str]) -> Settings:
         stored=resumed,
         started=stored.started,
         restarted=again or requeued,
-        automatic=tuple(name for name in ("strategy", "precision") if getattr(flags, name) == "auto"),
+        automatic=tuple(name for name in AUTOMATIC if getattr(flags, name) == "auto"),
         notes=tuple(notes),
     )
     fixed = FIXED | (fields.keys() & OF_THE_MODEL if flags.new_data else fields.keys())
@@ -234,7 +235,7 @@ def remembered(
         forgotten |= STRATEGY_OPTIONS
     values = {name: value for name, value in stored_values(stored, known).items() if name not in forgotten}
     automatic = set(stored["run"]["automatic"] if stored else [])
-    if started and not (given.get("hybrid_shard") or given.get("deepspeed_config")):
+    if started and not (given.get("hybrid_shard") is True or given.get("deepspeed_config")):
         automatic.discard("strategy")  # a run keeps what "auto" chose, unless these flags need another
     if "strategy" in automatic:  # these came with that choice
         values = {name: v for name, v in values.items() if name not in stored["run"].get("chosen", [])}

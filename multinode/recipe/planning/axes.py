@@ -25,7 +25,7 @@ Problem = Callable[[int, int, int], str | None]
 
 def of(flags: Flags, hosts: Sequence[str]) -> Layout:
     nodes = tuple(map(tuple, by_node(hosts)))
-    sharding = "node" if flags.hybrid_shard else "all"
+    sharding = "node" if flags.hybrid_shard is True else "all"
     if flags.strategy == "ddp":
         sharding = "none"
     return Layout(nodes, flags.tensor_parallel, flags.pipeline_parallel, flags.context_parallel, sharding)

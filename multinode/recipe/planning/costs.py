@@ -14,8 +14,9 @@ from multinode.recipe.planning import axes, memory, tracing
 from multinode.tasks import Task
 
 PLAIN: dict[str, Any] = {"hybrid_shard": False, "reshard_every": "block"}
-SHARDINGS: list[dict[str, Any]] = [
+SHARDINGS: list[dict[str, Any]] = [  # the fastest first
     {"strategy": "ddp"},
+    {"strategy": "fsdp", "hybrid_shard": True, "reshard_every": "step"},
     {"strategy": "fsdp", "hybrid_shard": True},
     {"strategy": "fsdp", "reshard_every": "step"},
     {"strategy": "fsdp"},
@@ -32,6 +33,16 @@ class Option(NamedTuple):
     flags: dict[str, Any]
 
 
+def possible_shardings(hosts: Sequence[str]) -> list[dict[str, Any]]:
+    return [one for one in SHARDINGS if suits_hybrid(hosts) or "hybrid_shard" not in one]
+
+
+def suits_hybrid(hosts: Sequence[str]) -> bool:
+    """Whether these are several nodes, each with the same number of ranks above 1."""
+    counts = Counter(hosts)
+    return len(set(counts.values())) == 1 and 1 < len(counts) < len(hosts)
+
+
 class Costs:
     def __init__(
         self, task: Task, net: nn.Module, hosts: Sequence[str], example: Callable[[int], Any], on_gpu: bool
@@ -40,16 +51,13 @@ class Costs:
         self.task, self.net, self.hosts, self.example, self.on_gpu = task, net, hosts, example, on_gpu
         self.traces: dict[tuple[int, ...], list[tracing.Trace]] = {}
 
-    def options(self, flags: Flags, traced_size: int) -> list[Option]:
-        """Each way to shard, with the least traffic first."""
-        counts = Counter(self.hosts)
-        several = len(set(counts.values())) == 1 and 1 < len(counts) < len(self.hosts)
+    def options(self, flags: Flags, shardings: list[dict[str, Any]], traced_size: int) -> list[Option]:
+        """These ways to shard, with the least traffic first."""
         found = []
-        for sharding in SHARDINGS[:1] if self.task.unused_parameters else SHARDINGS:
-            if several or "hybrid_shard" not in sharding:
-                peaks, traffic = self.of(replace(flags, **PLAIN | sharding), traced_size)
-                # DDP comes first in any case: it sends the gradients once, and gathers no weights.
-                found.append(Option(traffic * (sharding["strategy"] != "ddp"), max(peaks), sharding))
+        for sharding in shardings:
+            peaks, traffic = self.of(replace(flags, **PLAIN | sharding), traced_size)
+            # DDP comes first in any case: it sends the gradients once, and gathers no weights.
+            found.append(Option(traffic * (sharding["strategy"] != "ddp"), max(peaks), sharding))
         return sorted(found, key=lambda option: option.traffic)
 
     def of(self, flags: Flags, traced_size: int) -> tuple[list[float], float]:

@@ -11,7 +11,7 @@ from multinode import strategies
 from multinode.console import table
 from multinode.errors import InputError
 from multinode.recipe.planning import axes, tracing
-from multinode.recipe.planning.costs import PLAIN, Costs, Untraceable
+from multinode.recipe.planning.costs import PLAIN, SHARDINGS, Costs, Untraceable, possible_shardings
 from multinode.recipe.planning.memory import USABLE, in_units
 from multinode.recipe.planning.plan import Plan, as_flags, state_sizes
 from multinode.strategies import fsdp
@@ -90,9 +90,10 @@ def verdict(plan: Plan, costs: Costs, fits: bool, may_split: bool) -> str:
         return f"The job fits {device}."
     if changes := cheapest(plan, costs, may_split):
         return f"The job does not fit {device}. The cheapest flags with which it does: {as_flags(changes)}"
+    instead = ", with --optimizer=adamw," if plan.flags.optimizer == "muon" else ""
     return (
         f"The job does not fit {device}, nor would it with other flags. Ask for more nodes, "
-        "or try --pipeline_parallel, --context_parallel or --strategy=deepspeed_stage_3_offload."
+        f"or try{instead} --pipeline_parallel, --context_parallel or --strategy=deepspeed_stage_3_offload."
     )
 
 
@@ -113,6 +114,7 @@ def remedies(plan: Plan, costs: Costs, may_split: bool) -> list[dict[str, Any]]:
 
 def cheapest(plan: Plan, costs: Costs, may_split: bool) -> dict[str, Any] | None:
     flags = plan.flags
+    shardings = SHARDINGS[:1] if costs.task.unused_parameters else possible_shardings(costs.hosts)
     for remedy in remedies(plan, costs, may_split):
         changed = replace(flags, **remedy)
         share = plan.global_batch_size // axes.of(changed, costs.hosts).data
@@ -120,7 +122,7 @@ def cheapest(plan: Plan, costs: Costs, may_split: bool) -> dict[str, Any] | None
             (size, option)
             for size in range(flags.batch_size, 0, -1)
             if share % size == 0
-            for option in costs.options(replace(changed, batch_size=size), traced_size=1)
+            for option in costs.options(replace(changed, batch_size=size), shardings, traced_size=1)
             if option.peak <= USABLE * plan.device_memory
         ]
         if fitting:

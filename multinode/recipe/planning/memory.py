@@ -40,6 +40,8 @@ def peak_memory(
     average = 4 * trained * bool(flags.ema) / (layout.world_size if "stage_3" in strategy else shards)
     if not by_fsdp:
         state = state_bytes(trained, trace.frozen // 4, layout.world_size, 1)[strategy] + average
+        if flags.hybrid_shard:  # ZeRO-3 keeps a second copy of the weights in each node
+            state += (4 * trained + trace.frozen) / len(layout.nodes[0])
         if (
             layout.world_size == passes == 1 and strategy == "ddp"
         ):  # the gradients appear as the activations go
@@ -88,7 +90,7 @@ def traffic(traces: list[Trace], flags: Flags, layout: Layout, strategy: str, sc
         total = ring(weights + gradient if once else passes * (2 * weights + gradient), shards, layout.tensor)
         total += ring(2 * gradient / shards, copies // shards, shards * layout.tensor)
     elif "stage_3" in strategy:
-        total = ring(passes * ((2 - flags.hybrid_shard) * weights + gradient), copies, 1)
+        total = ring(passes * ((1 if flags.hybrid_shard else 2) * weights + gradient), copies, 1)
     else:  # these reduce the gradients, stage 2 after every pass, and then gather the new weights
         total = ring(2 * gradient * (passes if "stage_2" in strategy else 1) + 4 * trained, copies, 1)
     stage_ranks = layout.world_size // layout.pipeline

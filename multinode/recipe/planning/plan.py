@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from multinode.cluster.ranks import by_node
 from multinode.cluster.start.devices import DeviceInfo
 from multinode.errors import InputError
-from multinode.recipe.flags import Flags, batch, gpus
+from multinode.recipe.flags import Flags, batch, deepspeed_json, gpus
 from multinode.recipe.flags.settings import Settings
 from multinode.recipe.folder import stored_flag
 from multinode.recipe.planning import axes, memory
-from multinode.recipe.planning.costs import SHARDINGS, Option
+from multinode.recipe.planning.costs import PLAIN, SHARDINGS, Option, possible_shardings, suits_hybrid
 from multinode.recipe.planning.memory import USABLE, in_units
 from multinode.strategies.layout import Layout
 from multinode.tasks.hooks import GlobalBatch
@@ -20,6 +21,12 @@ from multinode.tasks.hooks import GlobalBatch
 DEFAULT_STEPS = 1000
 ROOM = 0.6  # of a device's memory; what the training state may take if the activations are not known
 NEGLIGIBLE = 0.02  # sharding a smaller state than this could not make a job fit, so auto skips the trace
+# Of a device's memory. Whoever asks for sharding wants to save memory, and later batches may be longer than
+# the traced one. So a faster setting that nobody asked for must leave a wide margin.
+COMFORTABLE = 0.6
+
+# It traces the model for each way to shard, and returns nothing if it cannot.
+OptionsOf = Callable[[Flags, list[dict[str, Any]]], list[Option]]
 
 
 class Facts(NamedTuple):
@@ -47,8 +54,8 @@ class Plan:
         return self.settings.flags
 
 
-def make_plan(settings: Settings, facts: Facts, options_of: Callable[[Flags], list[Option]]) -> Plan:
-    """`options_of` traces the model, and is empty if it cannot. The batch sizes are decided already."""
+def make_plan(settings: Settings, facts: Facts, options_of: OptionsOf) -> Plan:
+    """The batch sizes are decided already."""
     flags, total = settings.flags, batch.global_size(settings.flags)
     if isinstance(settings.task, GlobalBatch) and facts.samples[0] is None:
         raise InputError("GlobalBatch needs full batches on every rank, which a stream does not promise")
@@ -56,6 +63,10 @@ def make_plan(settings: Settings, facts: Facts, options_of: Callable[[Flags], li
     settings = settings.with_flags(precision=choose_precision(flags, facts.devices))
     if flags.strategy == "auto":
         settings = choose_strategy(settings, facts, room, options_of)
+    elif flags.hybrid_shard == flags.reshard_every == "auto":
+        settings = choose_sharding(settings, facts, room, options_of)
+    left_open = [name for name in PLAIN if getattr(settings.flags, name) == "auto"]
+    settings = settings.with_flags(**{name: PLAIN[name] for name in left_open})
     settings = settings.with_notes(*check_hybrid(settings.flags, facts.hosts))
     length = count_steps(flags, facts.samples[0], total)
     settings = settings.with_flags(
@@ -95,14 +106,14 @@ def choose_precision(flags: Flags, devices: Sequence[DeviceInfo]) -> str:
     return "fp16" if lacking else "bf16"
 
 
-def choose_strategy(
-    settings: Settings, facts: Facts, room: float, options_of: Callable[[Flags], list[Option]]
-) -> Settings:
+def choose_strategy(settings: Settings, facts: Facts, room: float, options_of: OptionsOf) -> Settings:
+    ruled_out = {name for name in PLAIN if name in settings.given and getattr(settings.flags, name) != "auto"}
+    shardings = [one for one in possible_shardings(facts.hosts) if ruled_out.isdisjoint(one)]
     state = state_sizes(facts)["ddp"]
     fixed = len(facts.hosts) == 1 or settings.task.unused_parameters
     choice = SHARDINGS[0 if fixed or state <= ROOM * room else -1]
     why = f"the whole training state takes {in_units(state)} of a device's {in_units(room)}"
-    if not fixed and state > NEGLIGIBLE * room and (options := options_of(settings.flags)):
+    if not fixed and state > NEGLIGIBLE * room and (options := options_of(settings.flags, shardings)):
         if fitting := [option for option in options if option.peak <= USABLE * room]:
             best, why = fitting[0], "it has the least traffic of those that fit"
         else:
@@ -112,9 +123,63 @@ def choose_strategy(
             f"{why}, with a peak of {in_units(best.peak)} of a device's {in_units(room)}",
         )
     settings = replace(
-        settings.with_flags(**choice), chosen=tuple(name for name in choice if name != "strategy")
+        settings.with_flags(**choice),
+        chosen=tuple(without_strategy(choice)),
+        automatic=tuple(name for name in settings.automatic if name not in PLAIN),  # the run keeps these
     )
     return settings.with_notes(f"--strategy=auto is {as_flags(choice).removeprefix('--strategy=')}: {why}.")
+
+
+def choose_sharding(settings: Settings, facts: Facts, room: float, options_of: OptionsOf) -> Settings:
+    """For FSDP and ZeRO-3, take the fastest --hybrid_shard and --reshard_every that fit comfortably."""
+    flags, state = settings.flags, state_sizes(facts)["ddp"]
+    if not (faster := faster_shardings(flags, facts.hosts)):
+        return settings
+    choice: dict[str, Any] = {}
+    if axes.of(flags, facts.hosts).splits_model:
+        why = "the memory of a split model is predicted only by a dry run"
+    elif state <= NEGLIGIBLE * room:
+        choice, why = faster[0], f"the whole training state takes only {in_units(state)}"
+    elif not (options := options_of(flags, faster)):
+        why = "the model does not run on fake tensors, so its peak memory is not known"
+    elif fitting := [option for option in options if option.peak <= COMFORTABLE * room]:
+        choice = fitting[0].flags
+        why = f"it is the fastest that fits with a wide margin, with a peak of {in_units(fitting[0].peak)}"
+    else:
+        best = min(options, key=lambda option: option.peak)
+        why = (
+            f"{as_flags(without_strategy(best.flags))} would be faster, but its peak of "
+            f"{in_units(best.peak)} is over {COMFORTABLE:.0%} of a device's {in_units(room)}"
+        )
+    if not choice:
+        return settings.with_notes(f"--strategy={flags.strategy} shards as far as it can: {why}.")
+    taken = as_flags(without_strategy(choice))
+    note = f"--strategy={flags.strategy} takes {taken}: {why} of a device's {in_units(room)}."
+    return settings.with_flags(**choice).with_notes(note)
+
+
+def faster_shardings(flags: Flags, hosts: Sequence[str]) -> list[dict[str, Any]]:
+    """The settings of this strategy that send less than its plain one, and hold more."""
+    if flags.strategy == "fsdp" and len(hosts) > 1:
+        return [one for one in possible_shardings(hosts) if without_strategy(one)]
+    if flags.strategy.startswith("deepspeed") and deepspeed_json.leaves_hybrid_open(flags):
+        consecutive = sum(by_node(hosts), []) == list(range(len(hosts)))  # as DeepSpeed needs them
+        if suits_hybrid(hosts) and consecutive:
+            return [{"strategy": flags.strategy, "hybrid_shard": True}]
+    return []
+
+
+def without_strategy(sharding: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in sharding.items() if name != "strategy"}
+
+
+def memory_advice(flags: Flags) -> str | None:
+    """For a job that runs out of memory: the flags that go back to plain sharding."""
+    faster = {name: getattr(flags, name) for name in PLAIN if getattr(flags, name) != PLAIN[name]}
+    if not faster:
+        return None
+    back = as_flags({"strategy": flags.strategy} | {name: PLAIN[name] for name in faster})
+    return f"But first try {back}, since this job spends memory on speed, with {as_flags(faster)}."
 
 
 def check_hybrid(flags: Flags, hosts: Sequence[str]) -> list[str]:
