@@ -19,8 +19,9 @@ from multinode.tasks.gpt.model import GPT
 
 PEERS = ["lightning", "accelerate", "lightning_fsdp", "accelerate_fsdp"]
 OURS = ["auto --gpu=70MB"]  # which is too small for DDP
-OURS += ["ddp --reduce_dtype=bf16", "fsdp", "fsdp --reshard_every=step", "fsdp --hybrid_shard", "horovod"]
-OURS += ["fairscale", *(f"deepspeed_stage_{stage}" for stage in ("1", "2", "3", "3 --hybrid_shard"))]
+OURS += ["ddp --reduce_dtype=bf16", "ddp --optimizer=muon", "fsdp", "fsdp --optimizer=muon"]
+OURS += ["fsdp --reshard_every=block", "fsdp --reshard_every=step", "fsdp --hybrid_shard", "horovod"]
+OURS += ["fairscale", *(f"deepspeed_stage_{stage}" for stage in ("1", "2", "3", "3 --hybrid_shard=false"))]
 AXES = [f"fsdp --{axis}_parallel=2" for axis in ("tensor", "pipeline", "context")]
 STRETCH, FAST = 2, 4e9  # steps in a turn, and bytes per second
 TOGETHER = 8  # contenders in memory at once, besides DDP

@@ -33,7 +33,7 @@ its default, and the job says so. A field cannot have these names: {names(FIND_T
 
 | When a run is resumed | Flags |
 |---|---|
-| Refused if they differ | {names(FIXED)}. A path that is gone may be replaced. |
+| Refused if they differ | {names(FIXED | {"optimizer"})}. A path that is gone may be replaced. |
 | Changed only with `--new_data` | The task's flags, but for those of a built-in task's model |
 | Not remembered | {names(ONE_LAUNCH)} |
 | Forgotten if the strategy changes | {names(STRATEGY_OPTIONS)} |

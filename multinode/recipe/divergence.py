@@ -30,7 +30,7 @@ class DivergenceCheck:
         if self.stalled >= MOST_ZEROS:
             raise JobError(
                 f"the gradient norm has been exactly zero for {self.stalled} steps, up to step {step}. "
-                "Check that the loss depends on the weights, and try without --hybrid_shard."
+                "Check that the loss depends on the weights, and try --hybrid_shard=false."
             )
         if math.isfinite(means["loss"] + means["grad_norm"]):
             self.bad = 0
