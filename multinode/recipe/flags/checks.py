@@ -6,7 +6,7 @@ from multinode import strategies
 from multinode.errors import InputError
 from multinode.recipe.flags import AXES, batch, best, deepspeed_json, gpus
 from multinode.recipe.flags.settings import Settings
-from multinode.recipe.folder import UNSTORED, stored_flag
+from multinode.recipe.folder import stored_flag
 from multinode.tasks import defines
 from multinode.tasks.hooks import OwnSchedule
 
@@ -57,7 +57,7 @@ def check_strategy(settings: Settings, split: list[str]) -> None:
 
 def check_optimizer(settings: Settings, split: list[str]) -> None:
     flags = settings.flags
-    old = stored_flag(settings.stored, "optimizer") or UNSTORED["optimizer"]
+    old = stored_flag(settings.stored, "optimizer") or "adamw"  # older runs have no such flag
     if settings.stored and settings.started and flags.optimizer != old:
         raise InputError(
             f"--optimizer={flags.optimizer} cannot go on from this run's state, which is that of "
