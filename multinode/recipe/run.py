@@ -1,6 +1,7 @@
 """One job's part of a run. This puts its parts together in order; planning/ and origin.py decide."""
 
 import contextlib
+import functools
 import os
 import shutil
 import uuid
@@ -24,7 +25,7 @@ from multinode.metrics import Metrics
 from multinode.metrics.profiler import Profiler
 from multinode.metrics.stragglers import Stragglers
 from multinode.optim.scaler import Scaler
-from multinode.recipe import compiling, continuing, reporting, sameness
+from multinode.recipe import compiling, continuing, muon, reporting, sameness
 from multinode.recipe.divergence import DivergenceCheck, HealthyCheckpoints
 from multinode.recipe.flags import AXES, Flags, deepspeed_json
 from multinode.recipe.flags.settings import Settings
@@ -33,7 +34,7 @@ from multinode.recipe.launch import Launch
 from multinode.recipe.origin import every, find_origin, search
 from multinode.recipe.planning import axes, dry_run
 from multinode.recipe.planning.costs import Costs, Option, Untraceable
-from multinode.recipe.planning.plan import Facts, Plan, for_branch, make_plan
+from multinode.recipe.planning.plan import Facts, Plan, for_branch, make_plan, memory_advice
 from multinode.recipe.validation import Best, Validation
 from multinode.strategies.layout import Layout
 from multinode.strategies.pipeline import Stage
@@ -58,12 +59,17 @@ class Run:
         self.train_batches = make_batches(settings, job, axes.of(settings.flags, hosts), train_set)
         self.val_batches = make_batches(settings, job, axes.of(settings.flags, hosts), val_set)
 
+        if settings.flags.optimizer == "muon":
+            settings = settings.with_notes(muon.describe(settings.flags, task, net))
+
         job.group.open()  # the ranks tell each other of their devices as they connect
         costs = Costs(task, net, hosts, self.train_batches.example, job.device.type == "cuda")
         samples = size(train_set), size(val_set)
         batchnorms = sum(layer.training for layer in batchnorm.layers(net).values())
         facts = Facts(hosts, job.group.device_infos, *count_parameters(net), samples, batchnorms)
-        plan = make_plan(settings, facts, lambda flags: trace_options(job, costs, flags))
+        plan = make_plan(settings, facts, functools.partial(trace_options, job, costs))
+        if advice := memory_advice(plan.flags):
+            job.watchdog.add_advice("memory", advice)
 
         flags = plan.flags
         self.path = flags.out_dir / str(flags.run_name)
@@ -278,10 +284,10 @@ def connect_data_ranks(task: Task, net: nn.Module, plan: Plan, job: Job) -> Gath
     return gathering
 
 
-def trace_options(job: Job, costs: Costs, flags: Flags) -> list[Option]:
+def trace_options(job: Job, costs: Costs, flags: Flags, shardings: list[dict[str, Any]]) -> list[Option]:
     def trace() -> list[Option]:
         with contextlib.suppress(Untraceable):
-            return costs.options(flags, flags.batch_size)
+            return costs.options(flags, shardings, flags.batch_size)
         return []
 
     job.mark("estimating memory", slow=True)

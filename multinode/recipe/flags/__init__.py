@@ -38,6 +38,9 @@ class Flags:
     global_batch_size: int | None = flag(
         None, "samples per optimizer step, reached by accumulation; by default batch_size x ranks", at_least=1
     )
+    optimizer: Literal["adamw", "muon"] = flag(
+        "adamw", "muon trains the hidden matrices with Muon, and all other parameters with AdamW"
+    )
     lr: float = flag(1e-4, "the peak learning rate", at_least=0)
     max_steps: int | None = flag(None, "optimizer steps in the schedule; by default 1000", at_least=1)
     epochs: float | None = flag(None, "length of the schedule in passes over the data", above=0)
@@ -52,7 +55,7 @@ class Flags:
         at_least=0,
     )
     weight_decay: float = flag(0.1, "applies to matrices and embeddings, not biases or norms", at_least=0)
-    beta1: float = flag(0.9, "AdamW's decay of the mean gradient", at_least=0, below=1)
+    beta1: float = flag(0.9, "AdamW's decay of the mean gradient, and Muon's momentum", at_least=0, below=1)
     beta2: float = flag(0.95, "AdamW's decay of the mean squared gradient", at_least=0, below=1)
     eps: float = flag(1e-8, "AdamW's guard against dividing by zero", above=0)
     grad_clip: float = flag(1.0, "largest norm of the whole gradient; 0 turns clipping off", at_least=0)
@@ -67,9 +70,16 @@ class Flags:
     strategy: StrategyName = flag(
         "auto", "how to spread the work; auto picks the one with the least traffic that fits in memory"
     )
-    hybrid_shard: bool = flag(False, "shard inside each node and replicate across nodes (FSDP, ZeRO-3)")
-    reshard_every: Literal["block", "step"] = flag(
-        "block", "under step, FSDP keeps whole weights and gradients between a step's batches, and sends less"
+    hybrid_shard: Literal[False, True, "auto"] = flag(
+        "auto",
+        "shard inside each node and replicate across nodes (FSDP, ZeRO-3); if this and --reshard_every are "
+        "both auto, the fastest setting that fits is taken, and otherwise auto is false",
+        switch=True,
+    )
+    reshard_every: Literal["auto", "block", "step"] = flag(
+        "auto",
+        "under step, FSDP keeps whole weights and gradients between a step's batches, and sends less; "
+        "auto is block if --hybrid_shard is set",
     )
     reduce_dtype: Literal["fp32", "bf16"] = flag(
         "fp32", "bf16 gradients halve their traffic, and are rounded"
@@ -171,6 +181,8 @@ ONE_LAUNCH = {"stop_after", "nodes", "devices", "accelerator", "workers", "dev",
 ONE_LAUNCH |= {"init_from", "config", "resume", "run_name", "out_dir", "gpu", "branch_from", "eval_only"}
 ONE_LAUNCH |= {"new_data"}
 AXES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
+# A launch decides these if they are "auto", and the run's next launch decides them again.
+AUTOMATIC = ("strategy", "precision", "hybrid_shard", "reshard_every")
 # These are forgotten when the strategy changes.
 STRATEGY_OPTIONS = {"hybrid_shard", "deepspeed_config", "reshard_every", "reduce_dtype", *AXES}
 # These decide the model or the data, as all the task's fields do. They cannot change within a run.

@@ -6,6 +6,8 @@ from multinode import strategies
 from multinode.errors import InputError
 from multinode.recipe.flags import AXES, batch, best, deepspeed_json, gpus
 from multinode.recipe.flags.settings import Settings
+from multinode.recipe.folder import stored_flag
+from multinode.tasks import defines
 from multinode.tasks.hooks import OwnSchedule
 
 
@@ -14,12 +16,13 @@ def fit_to_ranks(settings: Settings, world_size: int) -> Settings:
     flags = settings.flags
     split = [f"--{name}={getattr(flags, name)}" for name in AXES if getattr(flags, name) > 1]
     if flags.strategy == "auto" and (
-        flags.deepspeed_config or flags.hybrid_shard or flags.reshard_every == "step" or split
+        flags.deepspeed_config or flags.hybrid_shard is True or flags.reshard_every == "step" or split
     ):
         strategy = "deepspeed" if flags.deepspeed_config else "fsdp"
         settings = settings.with_flags(strategy=strategy)
         settings = settings.with_notes(f"--strategy=auto is {strategy}, to go with the other flags.")
     check_strategy(settings, split)
+    check_optimizer(settings, split)
     if strategies.family(settings.flags.strategy) == "deepspeed":
         settings = deepspeed_json.adopt(settings, world_size)
     check_controls(settings)
@@ -33,7 +36,7 @@ def check_strategy(settings: Settings, split: list[str]) -> None:
         raise InputError(f"--strategy={flags.strategy}: {problem}")
     if flags.deepspeed_config and name != "deepspeed":
         raise InputError(f"--deepspeed_config does not apply to --strategy={flags.strategy}")
-    if flags.hybrid_shard and name not in ("fsdp", "deepspeed"):
+    if flags.hybrid_shard is True and name not in ("fsdp", "deepspeed"):
         raise InputError(f"--hybrid_shard applies to fsdp and deepspeed_stage_3, not to --strategy={name}")
     if split and name not in ("ddp", "fsdp"):
         raise InputError(
@@ -49,6 +52,23 @@ def check_strategy(settings: Settings, split: list[str]) -> None:
             f"{split[0] if split else f'--strategy={flags.strategy}'} cannot train a task with "
             "unused_parameters: it would wait for "
             "their gradients, or update them as if they were zero. Use --strategy=ddp."
+        )
+
+
+def check_optimizer(settings: Settings, split: list[str]) -> None:
+    flags = settings.flags
+    old = stored_flag(settings.stored, "optimizer") or "adamw"  # older runs have no such flag
+    if settings.stored and settings.started and flags.optimizer != old:
+        raise InputError(
+            f"--optimizer={flags.optimizer} cannot go on from this run's state, which is that of "
+            f"--optimizer={old}. Leave it out, or start a new run (--init_from takes the weights along)."
+        )
+    if defines(settings.task, "optimizer") and (flags.optimizer == "muon" or "optimizer" in settings.given):
+        raise InputError(f"--optimizer={flags.optimizer} would be ignored, since the task has an optimizer()")
+    if flags.optimizer == "muon" and (split or strategies.family(flags.strategy) == "deepspeed"):
+        raise InputError(
+            f"--optimizer=muon does not work under {split[0] if split else f'--strategy={flags.strategy}'}. "
+            "Use --strategy=ddp or fsdp with a model that is not split, or --optimizer=adamw."
         )
 
 
