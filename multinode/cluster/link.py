@@ -7,6 +7,8 @@ import socket
 import threading
 from typing import Any
 
+from multinode.cluster import pulse
+
 Message = dict[str, Any]
 LONGEST = 2**26
 
@@ -36,7 +38,7 @@ class Link:
         """Move what has arrived to the inbox. False if the other end is gone, or is not one of us."""
         try:
             data = self.socket.recv(2**16)
-            *lines, self.buffer = (self.buffer + data).split(b"\n")
+            *lines, self.buffer = (self.buffer + data.replace(pulse.BYTE, b"")).split(b"\n")
             self.inbox += [dict(json.loads(line)) for line in lines]
         except (OSError, ValueError, TypeError, RecursionError):
             return False

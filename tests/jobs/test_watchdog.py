@@ -229,3 +229,22 @@ runpy.run_path({str(SCRIPTS["vanilla"])!r}, run_name="__main__")
 """
     (tmp_path / "both.py").write_text(code)
     start("both.py", 2, tiny, timeout=3).wait().failed("never arrived", "were turned away")
+
+
+@pytest.mark.waits
+def test_a_frozen_rank_is_named_long_before_the_timeout(train, faulty):
+    job = train("vanilla", 2, faulty, timeout=100, env={"FAULT": "STOP:1:5"})
+    job.failed("multinode: rank 1 on", "stopped answering for 10 s", "frozen")
+
+
+@pytest.mark.waits
+@pytest.mark.parametrize("rank", [1, beyond(0)])
+def test_a_long_call_that_holds_pythons_lock_is_left_alone(train, faulty, tiny, run, rank):
+    train("vanilla", 2, faulty, timeout=100, env={"FAULT": f"locked:{rank}:5"}).ok()
+    bare.follows(run, tiny)
+
+
+@pytest.mark.matrix
+def test_such_a_call_ends_the_job_after_the_timeout(train, faulty):
+    job = train("vanilla", 2, faulty, env={"FAULT": "locked:1:5"})
+    job.failed("multinode: rank 1 on", f"for {TIMEOUT} s", "holds Python's global lock")

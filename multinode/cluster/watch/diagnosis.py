@@ -53,6 +53,15 @@ def silent(quiet: list[int], ranks: Ranks, last: Status, timeout: float) -> Fail
     return Failure("silent", quiet, last.step, cause, f"{cause}. {fix}", hung=True)
 
 
+def holding_the_lock(quiet: list[int], ranks: Ranks, last: Status, timeout: float) -> Failure:
+    cause = (
+        f"{ranks.name(quiet)} stopped answering for {timeout:g} s, last heard at {last}: it is in a call "
+        "that holds Python's global lock"
+    )
+    fix = "If that call is healthy but slow, raise the timeout."
+    return Failure("silent", quiet, last.step, cause, f"{cause}. {fix}", hung=True)
+
+
 def deadlocked_fork(rank: int, ranks: Ranks, status: Status, timeout: float) -> Deadlock:
     return Deadlock(
         f"{ranks.name([rank])} forked a process at {status}, and it did not start within {timeout:g} s. "

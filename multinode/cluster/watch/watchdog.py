@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from multinode.cluster import handoff, signals, slurm
 from multinode.cluster.link import Message
+from multinode.cluster.pulse import Pulse
 from multinode.cluster.start.rendezvous import Rendezvous
 from multinode.cluster.watch import diagnosis, forks, stacks
 from multinode.cluster.watch.diagnosis import Advice, Failure
@@ -40,6 +41,9 @@ class Watchdog:
         # Times are by this thread's own clock, which stands still while the whole job is suspended.
         self.now = self.last_progress = self.last_excuse = self.last_notice = self.last_in_step = 0.0
         self.last_heartbeat = dict.fromkeys(self.links, 0.0)
+        self.last_pulse = dict.fromkeys(self.links, 0.0)
+        self.with_pulse: dict[int, bool] = {}  # by rank, whether its last heartbeat said that it has one
+        self.pulse = Pulse([link.fileno() for link in self.links.values()]) if self.links else None
         self.failure: Failure | None = None  # the first exception that is ready to end the job
         self.errors: dict[int, Failure] = {}  # by rank; such a rank may still be completing a save
         self.finished: set[int] = set()
@@ -131,6 +135,7 @@ class Watchdog:
             self.now += min(time.monotonic() - last, 1.0)
             last = time.monotonic()
             self.lost = [rank for rank in ready if not self.links[rank].read()]
+            self.last_pulse |= dict.fromkeys(ready, self.now)
             for rank, link in self.links.items():
                 while link.inbox:
                     self.handle(rank, link.inbox.pop(0))
@@ -138,6 +143,8 @@ class Watchdog:
                 self.released.set()
                 self.send(released=True)
             if self.released.is_set():
+                if self.pulse:
+                    self.pulse.stop()
                 return
             if self.lost:
                 self.end(self.explain_loss())
@@ -161,6 +168,7 @@ class Watchdog:
         self.last_heartbeat[rank] = self.now
         if "beat" in message:
             self.record(rank, Status(**message["beat"]))
+            self.with_pulse[rank] = message["pulse"]
         elif "error" in message:
             self.errors.setdefault(rank, Failure(**message["error"]))
         elif "failed" in message:
@@ -189,14 +197,25 @@ class Watchdog:
         still = self.status.marks == self.statuses[self.rank].marks
         status = stacks.observe(self.status, with_stack=still)
         self.record(self.rank, status)
-        self.send(beat=vars(status if self.rank else replace(status, stack="")))
-        silences = {rank: self.now - heard for rank, heard in self.last_heartbeat.items()}
-        if max(silences.values(), default=0) > self.timeout:
-            # Once one rank times out, also name those that have been silent for most of the timeout.
-            quiet = [rank for rank, silence in silences.items() if silence > 0.6 * self.timeout]
-            self.end(diagnosis.silent(quiet, self.ranks, self.statuses[quiet[0]], self.timeout))
+        if self.pulse:
+            self.send(
+                beat=vars(status if self.rank else replace(status, stack="")), pulse=self.pulse.is_running()
+            )
+        self.check_silence()
         if self.rank == 0:
             self.check_progress()
+
+    def check_silence(self) -> None:
+        pulses = {rank: heard for rank, heard in self.last_pulse.items() if self.with_pulse.get(rank)}
+        # TCP gets over a short break in the network by itself, which costs less than a restart.
+        patience = min(self.timeout, max(10, self.timeout / 10))
+        for last_heard, limit in (pulses, patience), (self.last_heartbeat, self.timeout):
+            if self.now - min(last_heard.values(), default=self.now) > limit:
+                # Once one rank times out, also name those that have been silent for most of that time.
+                quiet = [rank for rank, heard in last_heard.items() if self.now - heard > 0.6 * limit]
+                is_alive = self.now - self.last_pulse[quiet[0]] < 0.6 * limit
+                explain = diagnosis.holding_the_lock if is_alive else diagnosis.silent
+                self.end(explain(quiet, self.ranks, self.statuses[quiet[0]], limit))
 
     def check_progress(self) -> None:
         saving = diagnosis.saving_alone(self.statuses, self.finished)

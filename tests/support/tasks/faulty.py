@@ -85,6 +85,8 @@ class Faulty(GPTTask):
         time.sleep(2 * (KIND == "hold"))  # a real step and save take time, in which nothing may kill them
         if KIND in ("STOP", "KILL"):
             os.kill(os.getpid(), signal.Signals[f"SIG{KIND}"])
+        if KIND == "locked":
+            ctypes.PyDLL(None).sleep(14)  # PyDLL keeps the interpreter's lock during a call
         if KIND == "segfault":
             ctypes.string_at(0)
         time.sleep(2 * (KIND == "pause"))
