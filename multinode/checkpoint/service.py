@@ -27,10 +27,15 @@ from multinode.files import writing
 
 
 class Checkpoints:
-    def __init__(self, job: Job, run: Path | str, *, keep: int = 2, minutes: float = 30) -> None:
-        """They go to <run>/checkpoints. Only the newest `keep` stay, or all if that is 0."""
-        if min(keep, minutes) < 0:
+    def __init__(self, job: Job, run: Path | str, *, keep: int = 2, minutes: float | None = None) -> None:
+        """They go to <run>/checkpoints. Only the newest `keep` stay, or all if that is 0.
+
+        A save is due every `minutes`. By default, that follows from what the last save has cost.
+        """
+        if min(keep, minutes or 0) < 0:
             raise InputError(f"keep={keep}, minutes={minutes}: expected 0 or more")
+        if minutes is None and keep == 0:  # frequent saves that all stay would fill the disk
+            minutes = 30
         self.job, self.folder, self.keep, self.minutes = job, CheckpointFolder(Path(run)), keep, minutes
         self.saver: Saver | None = None
         self.searched = False
@@ -91,7 +96,7 @@ class Checkpoints:
 
     @property
     def due(self) -> bool:
-        """Whether the last save is `minutes` ago. It is the same on all ranks within a step."""
+        """Whether it is time to save. It is the same on all ranks within a step."""
         verdict = self.job.stop.verdict()
         return verdict.save_due and not verdict.reason
 
@@ -115,8 +120,7 @@ class Checkpoints:
         job.stop.move_to(job.saved.step if job.saved else 0)
         job.mark("loading the checkpoint", job.step, slow=True)
         if path:
-            load.read_entries(entries, path)
-            extras.restore(state, entries, path, job.rank, job.world_size, param_groups)
+            self.read_into(state, path, param_groups)
             self.note_restored(job.step)
             job.say(f"Resuming from step {job.step}.")
             # Before a loop over job.steps(), the script may still draw a split from its own seed.
@@ -125,6 +129,11 @@ class Checkpoints:
         replicas.compare(job, trained_chunks(entries))
         self.reserve(lambda: state)
         return job.step
+
+    def read_into(self, state: State, path: Path, param_groups: bool = True) -> None:
+        entries = sharded_entries(state)
+        load.read_entries(entries, path)
+        extras.restore(state, entries, path, self.job.rank, self.job.world_size, param_groups)
 
     def note_restored(self, step: int) -> None:
         """This step needs no save."""

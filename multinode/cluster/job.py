@@ -57,6 +57,8 @@ class Job:
         set_variables(self.host)
         self.device, self.device_info = devices.pick(accelerator, self.host, self.local_rank, len(self.node))
         os.environ["DS_ACCELERATOR"] = self.device.type  # DeepSpeed would guess, when it is imported
+        if own_script and self.device.type == "cpu":  # or accelerate would let each rank train alone
+            os.environ.setdefault("ACCELERATE_USE_CPU", "true")
         self.backend = backend or devices.backend_for(self.device)
         self.workers, threads = devices.split_cpus(
             workers, self.device.type == "cuda", len(self.node), os.environ
@@ -247,7 +249,7 @@ class Job:
 
     # The run folder, as far as Checkpoints tells of it
 
-    def keep_records_in(self, run: Path, minutes: float) -> None:
+    def keep_records_in(self, run: Path, minutes: float | None) -> None:
         """The code, the timeline, and after a hang the flight recorder. A save is due every `minutes`."""
         self.has_run_folder = True
         dump = patches.flight_recorder(run / "flight_recorder" / f"rank_{self.rank}")

@@ -110,7 +110,7 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
     saves_rank_state = False  # the samples and the generators of a step follow from its number
 
     def __init__(self, run: Run) -> None:
-        super().__init__(run.checkpoints, run.flags.checkpoint_every, run.init_from)
+        super().__init__(run.checkpoints, run.save_every, run.init_from)
         self.run = run
         self.unvalidated = self.validated = False  # whether the last step's validation is due, or just done
         self.rates: list[list[float]] = []  # of each optimizer's groups, after a resumed step's validation

@@ -69,9 +69,8 @@ class Run:
         if flags.dev and not flags.profile and not flags.dry_run and job.rank == 0:
             job.on_finish(lambda: shutil.rmtree(self.path))
         self.data, data_are_new = job.once(lambda: self.check_data(plan))
-        self.checkpoints = HealthyCheckpoints(
-            job, self.path, keep=flags.keep_checkpoints, minutes=flags.checkpoint_minutes
-        )
+        self.save_every, minutes = flags.save_intervals()
+        self.checkpoints = HealthyCheckpoints(job, self.path, keep=flags.keep_checkpoints, minutes=minutes)
         found = search(settings, job, self.folder, self.checkpoints)
         self.source, self.adapters_only = found.source, check_source(found.source, net)
         if flags.eval_only and found.source:
@@ -215,7 +214,7 @@ class Run:
         return self.module.take_logged([batch.weight for batch in batches])
 
     def save_due(self, step: int) -> bool:
-        return every(step, self.flags.checkpoint_every) or self.checkpoints.due or self.job.stopping
+        return every(step, self.save_every) or self.checkpoints.due or self.job.stopping
 
     def validation_due(self, step: int) -> bool:
         return step == self.last_step or every(step, self.flags.eval_every)

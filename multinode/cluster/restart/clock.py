@@ -10,19 +10,40 @@ from multinode.cluster.watch.timeline import Timeline
 from multinode.errors import JobError
 
 MARGIN = 20  # seconds for the requeue itself, and for a save that is slower than the last
+FIRST_SAVE = 60  # seconds until a run that chooses when to save measures what that costs
+DAY = 24 * 3600
+
+
+def best_interval(pause: float, duration: float, between_failures: float) -> float:
+    """Seconds between saves, if each stops training for `pause` and keeps the disk busy for `duration`."""
+    # Saving more often costs pauses, and less often costs repeated work. Young's formula gives the least sum.
+    cheapest = math.sqrt(2 * pause * min(between_failures, DAY))
+    # Training pauses for at most 0.8% of the time, and the disk is left to others for 90% of it.
+    return max(cheapest, 125 * pause, 10 * duration, 10)
 
 
 class Clock:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
-        self.interval: float | None = None  # seconds between saves, if the job has checkpoints
+        self.has_checkpoints = False
+        self.minutes: float | None = None  # between saves, if the user has chosen that
         self.saved, self.end = time.monotonic(), math.inf  # when the last save began; the time limit
         if slurm.job_id():
             threading.Thread(target=self.ask_slurm, name="time limit", daemon=True).start()
 
-    def save_every(self, minutes: float) -> None:
-        """With 0, it asks only for the one save that it needs to time."""
-        self.interval, self.saved = 60 * minutes or math.inf, time.monotonic()
+    def save_every(self, minutes: float | None) -> None:
+        """With None, it chooses. With 0, it asks only for the one save that it needs to time."""
+        self.has_checkpoints, self.minutes, self.saved = True, minutes, time.monotonic()
+
+    def interval(self) -> float:
+        pause, duration = self.timeline.pause_seconds, self.timeline.save_seconds
+        if self.minutes is not None:
+            return 60 * self.minutes or math.inf
+        if pause is None:
+            return FIRST_SAVE
+        if duration is None:  # the first checkpoint is still being written
+            return math.inf
+        return best_interval(pause, duration, self.timeline.seconds_between_failures)
 
     def begin_save(self) -> None:
         self.saved = time.monotonic()
@@ -39,12 +60,14 @@ class Clock:
 
     def read(self) -> tuple[bool, bool]:
         """Whether the job must stop after this step, and whether it should save."""
-        if self.interval is None:  # with no checkpoints, a requeue could only start the job from nothing
+        if not self.has_checkpoints:  # a requeue could only start the job from nothing
             return False, False
         now, save = time.monotonic(), self.timeline.save_seconds
+        # A library that writes its own files may do so before our save begins. The pause includes that.
+        longest_save = max(save or 0, self.timeline.pause_seconds or 0)
         # This step and the next may both run, and the last save may have to wait for the one before it.
-        late = self.end - now < 2 * self.timeline.longest_step + 2 * (save or 0) + MARGIN
+        late = self.end - now < 2 * self.timeline.longest_step + 2 * longest_save + MARGIN
         # To know how early it must stop, a job needs to know how long a save takes. If it has not saved by
         # half its time limit, it saves once to find out.
         unmeasured = save is None and now - self.saved > max(60, self.end - now)
-        return late, unmeasured or now - self.saved >= self.interval
+        return late, unmeasured or now - self.saved >= self.interval()

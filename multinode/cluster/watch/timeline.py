@@ -37,7 +37,10 @@ class Timeline:
         self.kind, self.since = "start-up", psutil.Process().create_time()
         self.seconds = dict.fromkeys(["training", "start-up", "saving", "validation"], 0.0)
         self.steps = deque[float](maxlen=10)  # the training time so far, at the start of each recent step
-        self.save_seconds: float | None = None
+        self.save_seconds: float | None = None  # until the last checkpoint was whole
+        self.pause_seconds: float | None = None  # for how long training waited for it
+        self.earlier_pauses = 0.0  # the time spent on saving, when this step began
+        self.earlier_seconds, self.failures = 0.0, 0  # of the run's earlier launches
         self.facts: dict[str, Any] = {"started": self.since, "job": slurm.job_id(), "ended": None}
         self.facts |= {"requeues": slurm.restarted(), "from_step": None, "step": 0, "last": None}
         self.path: Path | None = None
@@ -45,11 +48,14 @@ class Timeline:
 
     def keep_in(self, run: Path) -> None:
         """From now on, write it to the run folder."""
-        before, agent = (launches(run) or [{}])[-1], handoff.torchrun_agent()
+        earlier = launches(run)
+        before, agent = (earlier or [{}])[-1], handoff.torchrun_agent()
         same_agent = bool(agent) and before.get("agent") == agent  # which may not have counted the restart
         self.facts |= {"agent": agent, "restart": max(handoff.count(), same_agent)}
-        self.save_seconds = before.get("save_seconds")
+        self.save_seconds, self.pause_seconds = before.get("save_seconds"), before.get("pause_seconds")
         self.log_restart(run, before)
+        self.earlier_seconds = sum(sum(launch["seconds"].values()) for launch in earlier)
+        self.failures = len(handoff.logged(run))
         self.path = run / "launches" / f"{self.facts['started']:.0f}_{os.getpid()}.json"
         threading.Thread(target=self.keep, name="timeline", daemon=True).start()
 
@@ -78,6 +84,8 @@ class Timeline:
         else:
             self.steps.append(self.seconds["training"])
         self.kind = "training"
+        if pause := self.seconds["saving"] - self.earlier_pauses:
+            self.pause_seconds, self.earlier_pauses = pause, self.seconds["saving"]
         self.facts["step"], self.facts["last"] = step, last if math.isfinite(last) else None
 
     def note_resumed(self, step: int) -> None:
@@ -91,6 +99,12 @@ class Timeline:
     def longest_step(self) -> float:
         """Of the recent ones, without the first, which may compile."""
         return max((end - start for start, end in itertools.pairwise(self.steps)), default=0)
+
+    @property
+    def seconds_between_failures(self) -> float:
+        """The mean over the whole run so far."""
+        seconds = self.earlier_seconds + time.time() - self.facts["started"]
+        return seconds / self.failures if self.failures else math.inf
 
     def keep(self) -> None:
         while not self.over.is_set():
@@ -106,7 +120,8 @@ class Timeline:
         if not self.path:
             return
         with self.lock, contextlib.suppress(OSError):  # a full disk is for the checkpoints to report
-            now = {"until": self.since, "written": time.time(), "save_seconds": self.save_seconds}
+            now = {"until": self.since, "written": time.time()}
+            now |= {"save_seconds": self.save_seconds, "pause_seconds": self.pause_seconds}
             self.path.parent.mkdir(exist_ok=True)
             with replacing(self.path) as partial:
                 partial.write_text(json.dumps(self.facts | now | {"seconds": dict(self.seconds)}))

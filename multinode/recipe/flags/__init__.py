@@ -111,9 +111,11 @@ class Flags:
     log_every: int = flag(10, "steps between lines of metrics", at_least=1)
     eval_every: int = flag(250, "steps between validations; 0 for only at the end", at_least=0)
     eval_samples: int = flag(2048, "validate on this many evenly spread samples; 0 for all", at_least=0)
-    checkpoint_every: int = flag(500, "steps between checkpoints; 0 for only at the end", at_least=0)
-    checkpoint_minutes: float = flag(
-        30.0, "also save when the last checkpoint is this old; 0 for never", at_least=0
+    checkpoint_every: int | None = flag(
+        None, "steps between checkpoints, or 0 for none; by default the job chooses when to save", at_least=0
+    )
+    checkpoint_minutes: float | None = flag(
+        None, "also save when the last checkpoint is this old; 0 for never", at_least=0
     )
     keep_checkpoints: int = flag(2, "how many of the newest checkpoints to keep; 0 for all", at_least=0)
     keep_best: str | None = flag(
@@ -134,6 +136,13 @@ class Flags:
         None, "plan for this GPU, such as H100 or A100-80GB, or for so much memory, as in 24GB"
     )
     profile: bool = flag(False, "trace a few steps on every rank, and print where their time went")
+
+    def save_intervals(self) -> tuple[int, float | None]:
+        """In steps and in minutes. Unless some flag says when to save or to keep all, the job chooses."""
+        steps, minutes = self.checkpoint_every, self.checkpoint_minutes
+        if steps is None and minutes is None and self.keep_checkpoints:
+            return 0, None
+        return 500 if steps is None else steps, 30 if minutes is None else minutes
 
 
 # The sections of --help and of docs/flags.md, by their first flags.
