@@ -22,14 +22,15 @@ if TYPE_CHECKING:
     from multinode.cluster.joining import join
     from multinode.cluster.signals import ignore_signals
     from multinode.data import Batches, StepSampler
+    from multinode.epochs import Epochs
     from multinode.metrics import Metrics
 
 __all__ = ["join", "Job", "ignore_signals", "Checkpoints", "PerRank", "Batches", "StepSampler", "Metrics"]
 __all__ += ["Task", "flag", "InputError", "strategies", "log", "TensorParallel", "PipelineParallel"]
-__all__ += ["OwnSchedule", "ParameterGroups", "ExactMetrics", "GlobalBatch"]
+__all__ += ["OwnSchedule", "ParameterGroups", "ExactMetrics", "GlobalBatch", "Epochs"]
 HOMES = {"join": "cluster.joining", "Job": "cluster.job", "ignore_signals": "cluster.signals"}
 HOMES |= {"Checkpoints": "checkpoint", "PerRank": "checkpoint", "Metrics": "metrics"}
-HOMES |= {"Batches": "data", "StepSampler": "data"}
+HOMES |= {"Batches": "data", "StepSampler": "data", "Epochs": "epochs"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,22 +1,18 @@
 """Where a Trainer stands in its training data. This file uses Lightning's private names for its fetcher."""
 
+import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
 from multinode.checkpoint import generators
 from multinode.cluster.job import Job
-from multinode.data import stream_replay
+from multinode.data import loaders, stream_replay
+from multinode.data.loaders import has_indices, has_state
 from multinode.lightning import other_ranks, position
-
-# Only reading its batches again brings a worker's generators to where they were. For late steps of a long
-# epoch that could take a job's whole time, so after this many seconds the batches are skipped unread.
-REPLAY_SECONDS = 120
 
 
 class DataPosition:
@@ -41,12 +37,7 @@ class DataPosition:
         return self.loop._data_fetcher.length is None and hasattr(self.loop._data_fetcher, "batches")
 
     def loader_generators(self) -> list[torch.Generator]:
-        owners = []
-        for loader in self.loaders:
-            batches = getattr(loader, "batch_sampler", None)
-            owners += [loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)]
-        found = (getattr(owner, "generator", None) for owner in owners)
-        return [generator for generator in found if isinstance(generator, torch.Generator)]
+        return [generator for loader in self.loaders for generator in loaders.generators_of(loader)]
 
     def capture(self) -> dict[str, Any]:
         own = [generator.get_state() for generator in self.loader_generators()]
@@ -94,7 +85,7 @@ class DataPosition:
         return {
             "ranks": self.job.world_size,
             "batches": self.loop.trainer.num_training_batches,
-            "global batch": other_ranks.global_batch_size(self.loaders),
+            "global batch": loaders.global_batch_size(self.loaders),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,8 +119,8 @@ class DataPosition:
         for moment in ("iterator", "first batch", "read ahead", "step"):
             if captured := self.noted.get(moment):
                 own = other_ranks.own_generators(self.job, ranks, flat(captured), present)
-                loaders = [own.pop(number) for number in range(len(captured["loaders"]))]
-                self.noted[moment] = {"global": own, "loaders": loaders}
+                of_loaders = [own.pop(number) for number in range(len(captured["loaders"]))]
+                self.noted[moment] = {"global": own, "loaders": of_loaders}
 
     def move_to_same_share(self, old: dict[str, Any], epoch_is_over: bool) -> None:
         """On another number of ranks, an epoch has another number of batches."""
@@ -138,16 +129,12 @@ class DataPosition:
         if epoch_is_over:  # Lightning tells by the batch's number that the epoch's validation is due
             progress.increment_by(0 if new["batches"] == math.inf else new["batches"] - trained)
             return
-        place, exact = other_ranks.same_place(trained, trainer.accumulate_grad_batches, old, new)
+        place, exact = loaders.same_place(trained, trainer.accumulate_grad_batches, old, new)
         progress.increment_by(place - trained)
         if "batches" in self.noted:
             self.noted["batches"] = self.noted["batches"] * place // trained
         if not exact:
-            self.job.say(
-                f"Warning: {old['ranks']} ranks had trained {trained:,} batches of this epoch, and these "
-                f"{new['ranks']} go on after batch {place:,}, which is about the same share of it. So this "
-                "epoch may repeat some samples, or leave some out."
-            )
+            self.job.say(loaders.about_the_same_place(trained, place, old, new))
 
     def go_to_batch(self, count: int) -> None:
         indexed = [loader for loader in self.loaders if has_indices(loader)]
@@ -162,16 +149,13 @@ class DataPosition:
                 "state_dict(), such as torchdata's StatefulDataLoader, would go on at once."
             )
         skipped = [loader for loader in indexed if loader not in replayed]
-        seconds = min(REPLAY_SECONDS, stream_replay.half_the_time_left(self.job))
+        seconds = min(loaders.REPLAY_SECONDS, stream_replay.half_the_time_left(self.job))
         if not all(self.job.gather(self.read(count, skipped, seconds if replayed else math.inf))):
             if not (replayed and self.read(count, indexed, math.inf)):
                 raise stream_replay.interrupted(count)
             persistent = indexed
         if persistent:
-            self.job.say(
-                "The loader goes on with the right samples. If its workers augment them at random, they draw "
-                "other numbers than in an unbroken run."
-            )
+            self.job.say(loaders.OTHER_AUGMENTATION)
 
     def read(self, count: int, skipped: list[Any], seconds: float) -> bool:
         """Open the loaders and pass `count` batches, unless `seconds` are over or a signal comes."""
@@ -205,39 +189,11 @@ class DataPosition:
     def open(self, skipped: list[Any], skip: int) -> None:
         fetcher, combined = self.loop._data_fetcher, self.loop._combined_loader
         combined.reset()
-        samplers = [Skipping(loader.batch_sampler) for loader in skipped]
-        for loader, sampler in zip(skipped, samplers, strict=True):
-            vars(loader)["batch_sampler"] = sampler  # DataLoader forbids a plain assignment
-            if loader.persistent_workers and self.loop.trainer.current_epoch:
-                iter(loader)  # starting the workers draws a number, which later epochs do not
-            sampler.skip = skip % len(loader) if combined._mode == "max_size_cycle" else skip
-        combined._load_state_dicts(copy.deepcopy(self.noted.get("states", [])))
-        self.restore_generators("iterator")
-        fetcher.iterator = iter(combined)
-        fetcher.reset()
-        for loader, sampler in zip(skipped, samplers, strict=True):  # later epochs get all batches
-            vars(loader)["batch_sampler"], sampler.skip = sampler.batches, 0
-
-
-class Skipping:
-    """A batch sampler that leaves out its first batches."""
-
-    def __init__(self, batches: Any) -> None:
-        self.batches, self.skip = batches, 0
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self.batches, self.skip, None)
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-
-def has_state(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-
-
-def has_indices(loader: Any) -> bool:
-    """Whether batches can be left out without reading them."""
-    if not isinstance(loader, DataLoader) or has_state(loader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    return hasattr(loader.batch_sampler, "__len__")
+        with contextlib.ExitStack() as stack:
+            for loader in skipped:
+                count = skip % len(loader) if combined._mode == "max_size_cycle" else skip
+                stack.enter_context(loaders.skipping(loader, count, self.loop.trainer.current_epoch > 0))
+            combined._load_state_dicts(copy.deepcopy(self.noted.get("states", [])))
+            self.restore_generators("iterator")
+            fetcher.iterator = iter(combined)
+            fetcher.reset()

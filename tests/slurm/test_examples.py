@@ -77,6 +77,26 @@ def test_a_lost_rank_is_named_and_the_job_restarts(submit, follows, example, fau
     follows(example, log)
 
 
+@pytest.mark.waits
+@pytest.mark.parametrize("name", ["epochs", beyond("trainer")])
+def test_a_time_limit_in_the_middle_of_an_epoch(cluster, held, tmp_path, name):
+    def results(log):
+        return re.findall(r"^(?:step|result) .*", log, re.MULTILINE)
+
+    script, flags = ROOT / "examples/own_epochs.py", {"accelerator": "cpu"}
+    if name == "trainer":
+        script, flags = SUPPORT / "own_trainer.py", {}
+    unbroken = Forked(tmp_path, script, 2, flags | {"folder": '"unbroken"'}).wait().ok().log
+    flags = {"script": script} | flags
+    job = cluster.sbatch(ROOT / "submit.sh", ONE_EACH, flags, {"FAULT": "hold:1:6"}, program=STRUCK)
+    held()
+    cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=3")  # within the header's warning
+    wait_for(lambda: job.field("Restarts") == "1")
+    cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    log = job.wait().ok().log
+    assert "Requeued at step 6, saved" in log and results(log) == results(unbroken) != []
+
+
 @pytest.mark.parametrize("fault", ["hold:0:10", "exception:0:13"], ids=["before validating", "after"])
 def test_lightning_resumes_from_the_end_of_an_epoch(held, run, follows, tmp_path, fault):
     job = Forked(tmp_path, STRUCK, 1, {"script": LIGHTNING} | FLAGS | {"save_every": 10}, {"FAULT": fault})

@@ -216,7 +216,7 @@ else:
     name = OPTIONS.get("strategy")
     options |= placement(job) | {"strategy": multinode.strategies.for_lightning(name, job) if name else "ddp"}
     if DATA == "slow":
-        multinode.lightning.loaders.REPLAY_SECONDS = 0
+        multinode.data.loaders.REPLAY_SECONDS = 0
     if OPTIONS.get("signalled"):
         multinode.data.stream_replay.AFTER_SIGNAL = 0
         job.on_mark(lambda phase, _: phase == "loading data" and os.kill(os.getpid(), signal.SIGUSR1))
