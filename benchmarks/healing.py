@@ -52,9 +52,9 @@ def wait_until(condition: Callable[[], object], seconds: float, pause: float = 0
     return met
 
 
-def long(folder: Path, minutes: float) -> None:
+def long(folder: Path, minutes: float, period: float) -> None:
     flags, log = [*MODEL, *words(max_steps=round(minutes * 60 / 0.27), out_dir=folder)], folder / "long.log"
-    ours = words(run_name="struck", batch_size=4, timeout=TIMEOUT, checkpoint_minutes=0.25)
+    ours = words(run_name="struck", batch_size=4, timeout=TIMEOUT)
     cluster.on("login", "sbatch", *SLURM, f"--output={log}", ROOT / "vanilla.sh", *flags, *ours)
     # Each node is struck in turn. One that has failed twice is left out, so from then on the other is.
     faults = [
@@ -65,7 +65,7 @@ def long(folder: Path, minutes: float) -> None:
     ]
     for number, fault in enumerate(itertools.chain(faults, itertools.repeat(faults[0]))):
         if wait_until(
-            lambda: not cluster.on("login", "squeue", "--noheader"), 180 - CUT * (number == 2), pause=2
+            lambda: not cluster.on("login", "squeue", "--noheader"), period - CUT * (number == 2), pause=2
         ):
             break
         fault()
@@ -134,10 +134,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=["long", "restart"], default=["long", "restart"])
     parser.add_argument("--minutes", type=float, default=11, help="of training, were there no faults")
+    parser.add_argument("--period", type=float, default=180, help="seconds between two faults")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with cluster.two_nodes() as scratch:
         if "long" in args.parts:
-            long(scratch, args.minutes)
+            long(scratch, args.minutes, args.period)
         if "restart" in args.parts:
             restart(scratch, args.rounds)
