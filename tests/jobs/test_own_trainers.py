@@ -32,7 +32,7 @@ def unbroken(tmp_path_factory):
     "stop, strategy", [(8, "no"), beyond(6, "no"), beyond(8, "epoch"), beyond(8, "steps")]
 )
 def test_the_trainer_stops_at_a_signal(trainer, unbroken, run, stop, strategy):
-    flags = {"save_strategy": f'"{strategy}"', "save_steps": 4}
+    flags = {"save_strategy": strategy, "save_steps": 4}
     first = trainer(env={"FAULT": f"SIGTERM:1:{stop - 1}"}, **flags).ok().log
     assert f"Stopped at step {stop}, saved" in first and "at the end" not in first
     second = trainer(**flags).ok().log
@@ -51,7 +51,7 @@ def test_a_kill_while_the_trainer_replaces_its_only_checkpoint(trainer, unbroken
 
 
 def test_saves_by_the_clock_do_not_pile_up_and_a_finished_run_stays(trainer, run, tmp_path):
-    flags = {"minutes": 1e-9, "save_steps": 5, "max_steps": 11, "lr_scheduler_type": '"constant"'}
+    flags = {"minutes": "1.0e-9", "save_steps": 5, "max_steps": 11, "lr_scheduler_type": "constant"}
     end = results(trainer(1, **flags).ok().log)["at the end"]
     kept = {path.name for path in tmp_path.glob("models/run/checkpoint-*")}
     assert kept == {f"checkpoint-{step}" for step in (5, 9, 10, 11)} and steps_saved(run) == [10, 11]
@@ -62,9 +62,9 @@ def test_saves_by_the_clock_do_not_pile_up_and_a_finished_run_stays(trainer, run
 @pytest.mark.matrix
 @pytest.mark.parametrize("strategy", ["epoch", "best"])
 def test_the_best_model_is_loaded_after_a_stop(trainer, strategy):
-    flags = {"save_strategy": f'"{strategy}"', "load_best_model_at_end": "true", "save_total_limit": 1}
-    flags |= {"metric_for_best_model": '"loss"'}
-    expected = results(trainer(folder='"unbroken"', **flags).ok().log)
+    flags = {"save_strategy": strategy, "load_best_model_at_end": "true", "save_total_limit": 1}
+    flags |= {"metric_for_best_model": "loss"}
+    expected = results(trainer(folder="unbroken", **flags).ok().log)
     first = trainer(env={"FAULT": "SIGTERM:0:7"}, **flags).ok().log
     assert "Stopped at step" in first and results(first + trainer(**flags).ok().log) == expected
 

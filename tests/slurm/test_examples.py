@@ -78,15 +78,15 @@ def test_a_lost_rank_is_named_and_the_job_restarts(submit, follows, example, fau
 
 
 @pytest.mark.waits
-@pytest.mark.parametrize("name", ["epochs", beyond("trainer")])
-def test_a_time_limit_in_the_middle_of_an_epoch(cluster, held, tmp_path, name):
+@pytest.mark.parametrize(
+    "script", [ROOT / "examples/own_epochs.py", beyond(SUPPORT / "own_trainer.py")], ids=["epochs", "trainer"]
+)
+def test_a_time_limit_in_the_middle_of_an_epoch(cluster, held, tmp_path, script):
     def results(log):
         return re.findall(r"^(?:step|result) .*", log, re.MULTILINE)
 
-    script, flags = ROOT / "examples/own_epochs.py", {"accelerator": "cpu"}
-    if name == "trainer":
-        script, flags = SUPPORT / "own_trainer.py", {}
-    unbroken = Forked(tmp_path, script, 2, flags | {"folder": '"unbroken"'}).wait().ok().log
+    flags = {"accelerator": "cpu"}
+    unbroken = Forked(tmp_path, script, 2, flags | {"folder": "unbroken"}).wait().ok().log
     flags = {"script": script} | flags
     job = cluster.sbatch(ROOT / "submit.sh", ONE_EACH, flags, {"FAULT": "hold:1:6"}, program=STRUCK)
     held()

@@ -1,10 +1,9 @@
 """A script for transformers' Trainer, with dropout, accumulation, and an evaluation after each epoch.
 
-Its flags are JSON values for TrainingArguments. FAULT=signal:rank:step strikes once as that step begins, and
+Most flags go to TrainingArguments. FAULT=SIGTERM:rank:step strikes once as that step begins, and
 FAULT=writing:rank:step kills the rank while the Trainer writes that step's checkpoint.
 """
 
-import json
 import os
 import signal
 import sys
@@ -12,12 +11,18 @@ from pathlib import Path
 
 import torch
 import transformers
+import yaml
 
 from multinode.hf import Autosave, Checkpoints, join
 
+
+def parse(value):
+    return value if value == "no" else yaml.safe_load(value)
+
+
 KIND, RANK, STEP = os.environ.get("FAULT", "none:0:0").split(":")
-options = {name[2:]: json.loads(value) for name, value in (word.split("=") for word in sys.argv[1:])}
-job = join(accelerator="cpu")
+options = {name[2:]: parse(value) for name, value in (word.split("=") for word in sys.argv[1:])}
+job = join(accelerator=options.pop("accelerator", "cpu"), devices=options.pop("devices", None))
 
 
 def strike(step, number):
