@@ -54,7 +54,7 @@ def wait_until(condition: Callable[[], object], seconds: float, pause: float = 0
 
 def long(folder: Path, minutes: float, period: float) -> None:
     flags, log = [*MODEL, *words(max_steps=round(minutes * 60 / 0.27), out_dir=folder)], folder / "long.log"
-    ours = words(run_name="struck", batch_size=4, timeout=TIMEOUT)
+    ours = words(run_name="struck", batch_size=4, timeout=TIMEOUT, checkpoint_minutes=0.25)
     cluster.on("login", "sbatch", *SLURM, f"--output={log}", ROOT / "vanilla.sh", *flags, *ours)
     # Each node is struck in turn. One that has failed twice is left out, so from then on the other is.
     faults = [

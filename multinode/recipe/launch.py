@@ -1,5 +1,6 @@
 """All that happens before torch is imported: read the flags, start the ranks, and hold the roll call."""
 
+import gc
 import io
 import os
 import re
@@ -54,6 +55,8 @@ class Launch:
         from multinode.cluster.job import Job
         from multinode.cluster.start import devices
 
+        gc.freeze()  # what the imports have made stays to the end, so no collection need look at it
+        gc.enable()
         devices.keep_freed_memory()
         # Horovod has its own NCCL communicator, and two on one GPU can deadlock.
         backend = "gloo" if strategies.family(self.flags.strategy) == "horovod" else None
@@ -71,6 +74,7 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], Settings] |
     """Return once every rank has arrived, with the same flags. A wrong launch exits here."""
     words = sys.argv[1:] if argv is None else argv
     signals.install()
+    gc.disable()  # until connect(): collections take an eighth of the time of importing torch
     if isinstance(sys.stdout, io.TextIOWrapper):  # the plan shows a sample, which a locale may not encode
         sys.stdout.reconfigure(errors="backslashreplace")
     place = joining.find_place(lambda: identity(words))

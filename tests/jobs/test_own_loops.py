@@ -8,6 +8,8 @@ import textwrap
 import pytest
 from harness import Forked, beyond, steps_saved
 
+from multinode.cluster.watch.timeline import launches
+
 START = """
 import os, random, signal, sys, time
 import numpy as np, torch, multinode
@@ -219,3 +221,19 @@ def test_a_handler_that_the_script_sets_later_does_not_replace_ours(loop):
     """
     log = loop(1, code).wait().ok().log
     assert "Stopped at step 2" in log and "the script's own handler" in log
+
+
+def test_with_no_interval_all_ranks_save_when_the_measured_cost_allows(loop, run):
+    """The first save comes at once. It pauses the loop so long that no second one is worth its cost."""
+    code = """
+    from multinode.cluster.restart import clock
+    clock.FIRST_SAVE = 0
+    for step in job.steps(checkpoints.restore(state), 50):
+        if checkpoints.due:
+            with checkpoints.writing(step):
+                time.sleep(1)
+    job.finish()
+    """
+    loop(2, code).wait().ok()
+    (launch,) = launches(run)
+    assert steps_saved(run) == [1] and launch["pause_seconds"] >= 1

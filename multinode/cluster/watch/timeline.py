@@ -120,7 +120,7 @@ class Timeline:
         if not self.path:
             return
         with self.lock, contextlib.suppress(OSError):  # a full disk is for the checkpoints to report
-            now = {"until": self.since, "written": time.time()}
+            now: dict[str, Any] = {"until": self.since, "written": time.time()}
             now |= {"save_seconds": self.save_seconds, "pause_seconds": self.pause_seconds}
             self.path.parent.mkdir(exist_ok=True)
             with replacing(self.path) as partial:
