@@ -116,9 +116,8 @@ class Epochs:
         if loaders.has_state(self.loader):
             place["state"] = self.loader.state_dict()
         with self.job.phase("saving", slow=True):
-            self.checkpoints.save(
-                self.job.step, {**self.state, ENTRY: self.job.group.gather_on_rank_0(place)}
-            )
+            places = self.job.group.gather_on_rank_0(place)
+            self.checkpoints.save(self.job.step, {**self.state, ENTRY: places})
 
     def sizes(self) -> dict[str, Any]:
         batches: float = math.inf
