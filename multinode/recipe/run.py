@@ -79,7 +79,7 @@ class Run:
         origin = find_origin(plan, found)
 
         # A script may have taken launch.flags before this, so that very object gets the decided values.
-        vars(launch.flags).update(vars(plan.flags))
+        vars(launch.flags).update(vars(plan.flags), checkpoint_every=self.save_every)
         self.flags, self.layout, self.length = launch.flags, plan.layout, plan.length
         self.global_batch_size, self.accumulation = plan.global_batch_size, plan.accumulation
         self.done, self.last_step, self.init_from = origin.done, origin.last_step, origin.init_from

@@ -1,5 +1,6 @@
 """One checkpoint: it resumes anywhere, and no crash loses it."""
 
+import json
 import os
 import random
 import shutil
@@ -198,3 +199,10 @@ def test_an_export_loads_into_the_plain_model_and_starts_new_runs(train, tool, t
 
     dcp_to_torch_save(run / "checkpoints/step_20", tmp_path / "whole.pt")  # torch's own tools read it too
     assert torch.equal(torch.load(tmp_path / "whole.pt")["model.tokens.weight"], model.tokens.weight)
+
+
+def test_a_resumed_run_still_chooses_when_to_save(train, short, run):
+    train("vanilla", 1, short, stop_after=2).ok()
+    train("vanilla", 1, short, resume=True).ok()
+    stored = json.loads((run / "flags.json").read_text())
+    assert stored["checkpoint_every"] is stored["checkpoint_minutes"] is None
