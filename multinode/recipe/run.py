@@ -77,9 +77,8 @@ class Run:
         if flags.dev and not flags.profile and not flags.dry_run and job.rank == 0:
             job.on_finish(lambda: shutil.rmtree(self.path))
         self.data, data_are_new = job.once(lambda: self.check_data(plan))
-        self.checkpoints = HealthyCheckpoints(
-            job, self.path, keep=flags.keep_checkpoints, minutes=flags.checkpoint_minutes
-        )
+        self.save_every, minutes = flags.save_intervals()
+        self.checkpoints = HealthyCheckpoints(job, self.path, keep=flags.keep_checkpoints, minutes=minutes)
         found = search(settings, job, self.folder, self.checkpoints)
         self.source, self.adapters_only = found.source, check_source(found.source, net)
         if flags.eval_only and found.source:
@@ -88,7 +87,7 @@ class Run:
         origin = find_origin(plan, found)
 
         # A script may have taken launch.flags before this, so that very object gets the decided values.
-        vars(launch.flags).update(vars(plan.flags))
+        vars(launch.flags).update(vars(plan.flags), checkpoint_every=self.save_every)
         self.flags, self.layout, self.length = launch.flags, plan.layout, plan.length
         self.global_batch_size, self.accumulation = plan.global_batch_size, plan.accumulation
         self.done, self.last_step, self.init_from = origin.done, origin.last_step, origin.init_from
@@ -224,7 +223,7 @@ class Run:
         return self.module.take_logged([batch.weight for batch in batches])
 
     def save_due(self, step: int) -> bool:
-        return every(step, self.flags.checkpoint_every) or self.checkpoints.due or self.job.stopping
+        return every(step, self.save_every) or self.checkpoints.due or self.job.stopping
 
     def validation_due(self, step: int) -> bool:
         return step == self.last_step or every(step, self.flags.eval_every)
