@@ -6,6 +6,7 @@ The supervisor is configs/restart.sh under Slurm, and restart/supervisor.py unde
 import contextlib
 import json
 import os
+import signal
 import time
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ FOLDER = "MULTINODE_RESTART_FOLDER"  # the supervisor's, which all nodes see
 COUNT = "MULTINODE_RESTART_COUNT"
 RUN = "MULTINODE_RESTART_RUN"  # the run that the ranks were training, and must now resume
 LOG = "restarts.jsonl"
+MONITOR = "MULTINODE_MONITOR"  # under `multinode run`: its pid, and what the variables were before it
+JOINED = signal.SIGURG  # tells the monitor that the script has called join(); nothing else uses this signal
 
 
 def supervised() -> bool:
@@ -28,6 +31,21 @@ def supervised() -> bool:
 def count() -> int:
     """How many times a supervisor or torchrun has started the ranks of this job again."""
     return int(os.environ.get(COUNT) or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+
+
+def take_over() -> None:
+    """A script that calls join() holds its own roll call and watches itself, as if it had no monitor."""
+    monitor = json.loads(os.environ.pop(MONITOR, "{}"))
+    if not monitor or monitor["pid"] not in [parent.pid for parent in psutil.Process().parents()]:
+        return
+    for name, value in monitor["before"].items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if signal.getsignal(signal.SIGUSR1) == signal.SIG_IGN:
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    os.kill(monitor["pid"], JOINED)
 
 
 def write_for_supervisor(name: str = "job", **news: Any) -> None:

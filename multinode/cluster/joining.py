@@ -74,6 +74,7 @@ def join(
 
 def find_place(identity: Callable[[], str]) -> Place:
     """Where the launcher gives no id, `identity` tells this job from another on the same port."""
+    handoff.take_over()
     with refusing(Place()):
         place = launcher.detect(os.environ)
     with refusing(place):

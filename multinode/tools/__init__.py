@@ -23,6 +23,14 @@ def main() -> None:
         "--standalone", metavar="NAME", help="write a script that needs no multinode, such as vanilla_fsdp"
     )
 
+    run = tool("run", "run any script that works under torchrun, here or on the nodes of an allocation")
+    run.add_argument("--devices", type=int, help="ranks on each node (default: one for each GPU)")
+    run.add_argument("--timeout", type=float, default=300, help="seconds for all to arrive (default: 300)")
+    run.add_argument("--max_restarts", type=int, default=3, help="with no new checkpoint (default: 3)")
+    run.add_argument("--accelerate_config", metavar="FILE", help="or none (default: accelerate's own file)")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, in place of a script")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="with its own arguments")
+
     doctor = tool("doctor", "check the installation, and under srun the allocation too")
     doctor.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
 

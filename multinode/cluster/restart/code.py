@@ -49,7 +49,7 @@ class Snapshot:
 def take(files: Iterable[Path]) -> Snapshot:
     scripts = running_scripts()
     named = [file.absolute() for file in [*scripts, Path(sys.argv[0]), *files] if file.is_file()]
-    modules = imports.reachable(file for file in named if file.suffix == ".py")
+    modules = imports.reachable([file for file in named if file.suffix == ".py"], imports.loaded())
     commit = git_commit(named[0].parent) if named else None
     script, wrapped = scripts[0] if scripts else None, scripts[-1] if scripts[1:] else None
     return Snapshot(script, wrapped, modules, read([*named, *modules.values()]), commit)
@@ -87,7 +87,8 @@ def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
     if KEPT_CODE in os.environ:
         return [f"Running the code that this job started with, from {os.environ[KEPT_CODE]}."]
     # Folders may have joined sys.path since, and what is really loaded counts for more than a guess.
-    later = imports.reachable([], known=source.modules) | imports.loaded()
+    loaded = imports.loaded()
+    later = imports.reachable([], loaded, known=source.modules) | loaded
     contents = source.contents | read(set(later.values()) - source.contents.keys())
     source = replace(source, modules=source.modules | later, contents=contents)
     record = describe(source)

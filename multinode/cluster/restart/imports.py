@@ -25,11 +25,11 @@ def loaded() -> dict[str, Path]:
     return {name: Path(file) for name, file in files.items() if name != "__main__"}
 
 
-def reachable(scripts: Iterable[Path], known: Iterable[str] = ()) -> dict[str, Path]:
+def reachable(scripts: Iterable[Path], imported: Iterable[str], known: Iterable[str] = ()) -> dict[str, Path]:
     """By name, the nearest to the scripts first. An import that has not run yet counts too."""
     found: dict[str, Path] = {}
     waiting, seen = deque(name for script in scripts for name in imported_by(script, "")), set(known)
-    waiting += loaded()
+    waiting += imported
     while waiting and len(found) < MOST_FILES:
         name = waiting.popleft()
         if name in seen:

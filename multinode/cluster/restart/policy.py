@@ -3,11 +3,13 @@
 import os
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from multinode.cluster import handoff, slurm
+from multinode.cluster.restart import resuming
 from multinode.console import complain
 from multinode.files import saved_steps
 
@@ -29,18 +31,12 @@ def decide(folder: Path, status: int, by_srun: bool) -> Restart | None:
     if by_srun and slurm.job_fields().get("JobState") != "RUNNING":
         return None
 
-    saved = max(saved_steps(Path(job["run"])), default=0) if "run" in job else 0
+    # A script with checkpoints of its own tells us no step, so the time of its newest stands for one.
+    saved = max(saved_steps(Path(job["run"])), default=0) if "run" in job else resuming.newest()[0]
     fruitless = 1 + sum(entry["from_step"] == saved for entry in earlier)
-    if failure["kind"] == "error":
-        if any((entry["kind"], entry["step"]) == ("error", failure["step"]) for entry in earlier):
-            complain(f"the error came again at step {failure['step']}, so the job does not restart.")
-            return None
-        if failure["step"] <= 1:
-            return None
-    if fruitless > job["max_restarts"]:
-        complain(
-            f"giving up: --max_restarts={job['max_restarts']} is used up, with no new checkpoint in between."
-        )
+    if gives_up(failure, job, earlier, saved, fruitless):
+        if "epilogue" in job:
+            print(job["epilogue"], file=sys.stderr)
         return None
 
     culprits = [] if failure["kind"] == "error" else failure["culprits"]
@@ -62,11 +58,29 @@ def decide(folder: Path, status: int, by_srun: bool) -> Restart | None:
         complain(f"requeueing the job {action}.")
         slurm.requeue_without(left_out)
         return None
-    complain(
-        f"restart {fruitless} of {job['max_restarts']}: the ranks start again {action}, from step {saved}."
-    )
+    action += f", from step {saved}" if "run" in job else ""
+    complain(f"restart {fruitless} of {job['max_restarts']}: the ranks start again {action}.")
     run = job.get("run", "") if job.get("recorded") else ""
     return Restart(len(earlier) + 1, ",".join(nodes) if left_out else "", run)
+
+
+def gives_up(
+    failure: dict[str, Any], job: dict[str, Any], earlier: list[dict[str, Any]], saved: float, fruitless: int
+) -> bool:
+    if failure["kind"] == "error":
+        # An unchanged script's steps are counted from each start, so they cannot be compared.
+        key, value = ("step", failure["step"]) if "run" in job else ("from_step", saved)
+        if any(entry["kind"] == "error" and entry[key] == value for entry in earlier):
+            complain(f"the error came again at step {failure['step']}, so the job does not restart.")
+            return True
+        if failure["step"] <= 1:
+            return True
+    if fruitless > job["max_restarts"]:
+        complain(
+            f"giving up: --max_restarts={job['max_restarts']} is used up, with no new checkpoint in between."
+        )
+        return True
+    return False
 
 
 def unreported_failure(status: int, job: dict[str, Any], by_srun: bool) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """The only reader of a launcher's variables. Lightning, DeepSpeed and Horovod get their ranks from us."""
 
+import contextlib
+import ctypes
+import os
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from multinode.cluster import slurm
+from multinode.cluster import handoff, slurm
 from multinode.errors import InputError
 
 
@@ -151,9 +154,21 @@ def processes_to_start(place: Place, devices: int | None, accelerator: str, env:
         return 1
     if devices or accelerator == "cpu":
         return devices or 1
-    import torch  # slow, so only when the GPUs must be counted
+    return max(1, count_gpus())
 
-    return max(1, torch.cuda.device_count())
+
+def count_gpus() -> int:
+    """NVIDIA's driver answers in a fraction of the time that it takes to import torch."""
+    if os.path.exists("/dev/kfd"):  # AMD's
+        import torch
+
+        return torch.cuda.device_count()
+    count = ctypes.c_int(0)
+    with contextlib.suppress(OSError):  # there is no driver
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuInit(0)
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
 
 
 def refuse_idle_nodes(place: Place, nodes: int | None, env: Mapping[str, str], advice: str = "") -> None:
@@ -176,9 +191,11 @@ def check_layout(
             f"--nodes={nodes}, but the launcher gave {len(counts)} ({', '.join(counts)}). "
             f"Request the nodes from Slurm: sbatch --nodes={nodes} vanilla.sh ..."
         )
-    if place.launcher in ("srun", "torchrun", "mpirun") and devices not in (None, *counts.values()):
+    # Ranks that --devices has started are as many as it says, so only `multinode run` can have others.
+    starter = "multinode run" if place.launcher == "environment" and handoff.FOLDER in env else place.launcher
+    if starter in ("srun", "torchrun", "mpirun", "multinode run") and devices not in (None, *counts.values()):
         raise InputError(
-            f"devices={devices}, but {place.launcher} started {counts[hosts[0]]} on {hosts[0]}. "
+            f"devices={devices}, but {starter} started {counts[hosts[0]]} on {hosts[0]}. "
             "Leave it out, and ask the launcher for the number that you want."
         )
     allocated = number(env, "SLURM_JOB_NUM_NODES") - number(env, "MULTINODE_SPARE_NODES")

@@ -68,6 +68,27 @@ def refuse(place: Place, error: JobError) -> NoReturn:
     sys.exit(error.status)
 
 
+def confirm(met: Rendezvous, problem: JobError | None, timeout: float) -> None:
+    """Return if no rank has found a problem since the roll call. Otherwise rank 0 prints the first."""
+    verdict = {"end": problem.status, "message": str(problem)} if problem else {}
+    if met.rank:
+        met.links[0].send(**verdict)
+    for rank, link in met.links.items():
+        answer = link.receive(timeout)
+        if answer is None:
+            answer = {"end": 1, "message": f"{met.ranks.name([rank])} went away just after the roll call"}
+        verdict = verdict or answer
+    if met.listener:
+        met.listener.close()  # which frees the port, before any rank goes on
+    if met.rank == 0:
+        if verdict:
+            complain(verdict["message"])
+        for link in met.links.values():
+            link.send(**verdict)
+    if verdict:
+        sys.exit(verdict["end"])
+
+
 def checked(info: Message) -> Message:
     if "error" in info:
         raise InputError(f"rank {info['order'][0]} on {info['host']}: {info['error'][1]}")

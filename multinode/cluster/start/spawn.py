@@ -37,20 +37,25 @@ def run(processes: int, place: Place, arguments: list[str], node_ranks: int | No
 
 
 def follow() -> None:
-    """Have the kernel end this rank if its parent is killed."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)  # until it has joined the job
+    die_with_parent()
+
+
+def die_with_parent() -> None:
+    """Have the kernel end this process if its parent is killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def supervise(ranks: list[subprocess.Popen[bytes]]) -> int:
     def forward(number: int, frame: FrameType | None) -> None:
-        signals.note(number, frame)  # a second Ctrl-C exits here
+        if number in signals.STOPS:
+            signals.note(number, frame)  # a second Ctrl-C exits here
         for rank in ranks:
             # The terminal sends Ctrl-C to the ranks too, and they would count ours as the second.
             rank.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
-    for number in signals.STOPS:
+    for number in (*signals.STOPS, signal.SIGUSR2):
         signal.signal(number, forward)
     for early in list(signals.received):
         forward(signal.SIGTERM if early == signal.SIGINT else early, None)

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from multinode.cluster.ranks import Ranks
 from multinode.cluster.watch.stacks import Status, is_users
@@ -115,21 +115,28 @@ def explain(error: BaseException, rank: int, ranks: Ranks, status: Status, advic
         return Failure(
             kind_of(error), [rank], status.step, first_sentence(str(error)), str(error), error.status
         )
-    text = "".join(traceback.format_exception_only(error)).strip()
-    trace = "".join(traceback.format_exception(error)).strip().removesuffix(text)
-    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    trace, text = "".join(traceback.format_exception(error)), "".join(traceback.format_exception_only(error))
+    return replace(explain_traceback(trace, text, rank, ranks, status, advice), kind=kind_of(error))
+
+
+def explain_traceback(
+    trace: str, text: str, rank: int, ranks: Ranks, status: Status, advice: Advice
+) -> Failure:
+    """`trace` is all that Python would print of an exception, and `text` the part after the stack."""
+    text, kind = text.strip(), kind_of_text(text)
+    trace = trace.strip().removesuffix(text)
     if worker := re.search(r"Original Traceback.*?\n((?: .*\n)+)(.*)", text + "\n"):
         # torch raises a loader worker's exception again in the rank, with the real traceback as its text.
-        places += re.findall(r'^  File "(.*)", line (\d+)', worker[1], re.MULTILINE)
         trace, text = f"{trace}{text[: worker.start(2)]}", text[worker.start(2) :]
+    places = re.findall(r'^  File "(.*)", line (\d+)', trace, re.MULTILINE)
     own = [f", in {file}:{line}" for file, line in places if is_users(file)]
     where = f"{ranks.name([rank])} failed at {status}{own[-1] if own else ''}"
     message = f"traceback of {ranks.name([rank])}:\n{trace}multinode: {where}: {text}"
-    if out_of_memory(error):
+    if out_of_memory(text):
         message += f"\n{advice['memory']}"
     if "Expected to have finished reduction" in text:
         message += f"\n{advice['unused']}"
-    return Failure(kind_of(error), [rank], status.step, f"{where}: {first_sentence(text)}", message)
+    return Failure(kind, [rank], status.step, f"{where}: {first_sentence(text)}", message)
 
 
 def first_sentence(text: str) -> str:
@@ -140,14 +147,16 @@ def kind_of(error: BaseException) -> str:
     """Whether a restart cannot help, may cure the hardware's fault, or is worth one try."""
     if isinstance(error, Deadlock):
         return "stuck"
-    if isinstance(error, JobError | KeyboardInterrupt) or out_of_memory(error):
+    if isinstance(error, JobError | KeyboardInterrupt):
         return "final"
-    text = f"{type(error).__name__}: {error}"
+    return kind_of_text(f"{type(error).__name__}: {error}")
+
+
+def kind_of_text(text: str) -> str:
+    if out_of_memory(text):
+        return "final"
     return "hardware" if re.search(HARDWARE, text) and "device-side assert" not in text else "error"
 
 
-def out_of_memory(error: BaseException) -> bool:
-    text = f"{type(error).__name__}: {error}".lower()
-    return any(
-        words in text for words in ("memoryerror", "out of memory", "outofmemory", "can't allocate memory")
-    )
+def out_of_memory(text: str) -> bool:
+    return bool(re.search("memoryerror|out of memory|outofmemory|can't allocate memory", text.lower()))

@@ -82,6 +82,8 @@ class Watchdog:
 
     def end_failures_with(self, epilogue: str) -> None:
         self.epilogue = f"\n{epilogue}"
+        if self.rank == 0 and self.restartable:  # only the supervisor knows whether the job really ends
+            handoff.write_for_supervisor(epilogue=epilogue)
 
     def announce(self, value: int | str) -> Any:
         """Give all ranks rank 0's value, before there is a process group to carry it."""
@@ -219,7 +221,8 @@ class Watchdog:
         # Without rank 0, one rank reports for each node, since it cannot know who else is alive.
         reports = self.rank <= 1 or self.ranks.is_first_on_its_node(self.rank)
         if reports:
-            complain(failure.message + self.epilogue)
+            ends = failure.kind == "final" or not self.restartable
+            complain(failure.message + (self.epilogue if ends else ""))
         else:
             time.sleep(1)  # a launcher may kill the rank that reports as soon as one rank has left
         if self.rank == 0:

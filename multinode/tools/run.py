@@ -1,0 +1,36 @@
+"""multinode run: any script that works under torchrun, on this machine or on the nodes of an allocation."""
+
+import os
+import sys
+
+from multinode.cluster import slurm
+from multinode.cluster.script import launch
+from multinode.errors import InputError
+from multinode.files import shipped
+
+
+def main(
+    script: list[str],
+    module: list[str] | None,
+    devices: int | None,
+    timeout: float,
+    max_restarts: int,
+    accelerate_config: str | None,
+) -> None:
+    command = ["-m", *module, *script] if module else script[script[:1] == ["--"] :]
+    if not command:
+        raise InputError("name the script to run, as in: multinode run train.py")
+    if (devices is not None and devices < 1) or timeout <= 0 or max_restarts < 0:
+        raise InputError("--devices and --timeout must be above 0, and --max_restarts 0 or more")
+    if is_allocation_shell():
+        words = sys.argv[sys.argv.index("run") + 1 :]
+        env = os.environ | {"VIRTUAL_ENV": sys.prefix}  # so that the ranks get this Python
+        os.execvpe("bash", ["bash", str(shipped() / "submit.sh"), *words], env)
+    sys.exit(launch.run(command, devices, timeout, max_restarts, accelerate_config))
+
+
+def is_allocation_shell() -> bool:
+    """Whether srun has yet to start the ranks. A shell of `srun --pty` holds its one node already."""
+    env = os.environ
+    on_its_node = "SLURM_PTY_PORT" in env and env.get("SLURM_JOB_NUM_NODES") == "1"
+    return bool(slurm.job_id()) and not slurm.is_task(env) and not on_its_node and "RANK" not in env

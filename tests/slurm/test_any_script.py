@@ -1,0 +1,128 @@
+"""Scripts that know nothing of us, in four styles, under submit.sh on two nodes."""
+
+import re
+import sys
+
+import pytest
+from cluster import ONE_EACH
+from harness import ROOT, SUPPORT, Command, beyond, wait_for
+
+STYLES = ["torchrun", "accelerate", "trainer", "lightning"]
+CPU, CURVES = {"ACCELERATE_USE_CPU": "true"}, {}
+RESUMES = {style: {"MULTINODE_RESUME_ARGS": "--resume"} for style in STYLES}
+RESUMES["accelerate"] = {"MULTINODE_RESUME_ARGS": "--resume {checkpoint}", "MULTINODE_CHECKPOINTS": "saved_*"}
+
+
+def styles(chosen):
+    return pytest.mark.parametrize("style", [style if style == chosen else beyond(style) for style in STYLES])
+
+
+def script(style):
+    return SUPPORT / f"scripts/{style}_style.py"
+
+
+def losses(log):
+    return [(int(step), float(loss)) for step, loss in re.findall(r"^step (\d+) loss (\S+)", log, re.M)]
+
+
+@pytest.fixture
+def follows(tmp_path_factory):
+    """The log has torchrun's losses, and only the steps after the save at step 4 were trained again."""
+
+    def follows(style, log, starts=1):
+        if style not in CURVES:
+            command = ["torchrun", "--standalone", "--nproc-per-node=2", script(style)]
+            CURVES[style] = losses(Command(tmp_path_factory.mktemp(style), command, CPU).wait().ok().log)
+        assert len(CURVES[style]) == 12 and sorted(set(losses(log))) == CURVES[style], log
+        assert log.count("step 1 loss") == starts, log
+
+    return follows
+
+
+@pytest.fixture
+def submit(cluster):
+    def submit(style, fault, env={}, options=ONE_EACH):  # noqa: B006
+        return cluster.sbatch(ROOT / "submit.sh", options, {}, CPU | {"FAULT": fault} | env, script(style))
+
+    return submit
+
+
+@styles("accelerate")
+def test_a_killed_rank_is_named_and_the_script_resumes(submit, follows, tmp_path, style):
+    job = submit(style, "KILL:1:7", RESUMES[style])
+    log = job.wait(180).ok().log
+    assert log.index("rank 1 on gcn2 was killed by SIGKILL") < log.index("restart 1 of 3")
+    assert "Traceback" not in log and job.field("Restarts") == "0"
+    follows(style, log)
+    assert losses((tmp_path / f"multinode_logs/{style}_style-{job.id}/rank_0.log").read_text())[-1][0] == 12
+
+
+@styles("lightning")
+def test_a_frozen_rank_ends_a_script_that_cannot_resume(submit, style):
+    result = submit(style, "STOP:1:7").wait().failed("rank 1 on gcn2 is frozen", "MULTINODE_RESUME_ARGS")
+    assert result.log.count("step 1 loss") == result.log.count("multinode: ") == 1
+
+
+@styles("trainer")
+def test_collectives_that_do_not_match_end_the_job(submit, style):
+    log = submit(style, "mismatch:1:7").wait().failed("collectives that do not match").log
+    assert "rank 0 on gcn1: waiting in all_" in log
+    assert re.search(r"rank 1 on gcn2: waiting in barrier\n(  .*\n)*.*in strike: dist.barrier\(\)", log)
+
+
+@pytest.mark.waits
+@styles("torchrun")
+def test_the_time_limit_requeues_a_script_that_can_resume(cluster, submit, held, follows, style):
+    job = submit(style, "hold:0:7", RESUMES[style])
+    held()
+    cluster.ask("scancel", "--signal=USR1", job.id)
+    if style == "lightning":  # it takes note of TERM, and stops after the step
+        (cluster.folder / "go").touch()
+    log = job.wait(180).ok().log
+    assert log.index("Requeued before the time limit") < log.index("Resuming with --resume")
+    follows(style, log)
+
+
+@pytest.mark.waits
+def test_neither_the_warning_nor_slurms_requeue_spoils_a_script_that_cannot_resume(cluster, tmp_path):
+    text = "import pathlib, time\nprint('started')\npathlib.Path('struck').touch()\ntime.sleep(100)"
+    (tmp_path / "multinode.py").write_text(text)  # the name in PyTorch's tutorial
+    job = cluster.sbatch(ROOT / "submit.sh", "--ntasks-per-node=1", {}, program="multinode.py")
+    wait_for(lambda: job.log.count("started") == 8)  # a rank for each GPU
+    cluster.ask("scancel", "--signal=USR1", job.id)
+    wait_for(lambda: "the job will not be requeued" in job.log)
+    assert job.field("JobState") == "RUNNING"
+    cluster.ask("scontrol", "requeue", job.id)
+    assert job.wait().failed("would start from scratch over its own checkpoints").log.count("started") == 8
+
+
+@pytest.mark.matrix
+def test_a_node_that_is_cut_off_ends_the_job(cluster, submit, held):
+    job = submit("torchrun", "hold:1:7", options=f"{ONE_EACH} --no-requeue --no-kill")
+    held()
+    cluster.ask("ip", "link", "set", "eno1np0", "down", on="gcn2")
+    wait_for(lambda: "rank 1 on gcn2 stopped answering" in job.log)
+    cluster.ask("ip", "link", "set", "eno1np0", "up", on="gcn2")
+    job.wait().failed()
+
+
+def test_salloc_and_a_wrong_interface(cluster, tmp_path):
+    names = "RANK", "GROUP_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "GLOO_SOCKET_IFNAME"
+    (tmp_path / "show.py").write_text(f"import os\nprint(' '.join(map(os.getenv, {names})) + '\\n', end='')")
+    line = f"{sys.prefix}/bin/multinode run --devices=2 -m show"
+    log = cluster.salloc("-N2", line).wait().ok().log
+    assert all(f"{rank} {rank // 2} {rank % 2} 4 10.77.0.1 eno1np0\n" in log for rank in range(4))
+    result = cluster.salloc("-N2", line, {"GLOO_SOCKET_IFNAME": "docker0"}).wait()
+    assert "10.77.0.1" not in result.refused("selects docker0", "cannot reach the other nodes").log
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("pattern", ["saved", None])
+def test_a_failure_before_the_first_save(submit, follows, pattern):
+    env = RESUMES["torchrun"] | ({"MULTINODE_CHECKPOINTS": pattern} if pattern else {})
+    result = submit("torchrun", "KILL:1:3", env).wait(180)
+    if pattern:
+        follows("torchrun", result.ok().log, starts=2)
+    else:
+        log = result.failed("FileNotFoundError", "set MULTINODE_CHECKPOINTS").log
+        assert log.count("step 1 loss") == log.count("the ranks start again") == 1
