@@ -59,7 +59,9 @@ def test_a_killed_rank_is_named_and_the_script_resumes(submit, follows, tmp_path
 
 @styles("lightning")
 def test_a_frozen_rank_ends_a_script_that_cannot_resume(submit, style):
-    result = submit(style, "STOP:1:7").wait().failed("rank 1 on gcn2 is frozen", "MULTINODE_RESUME_ARGS")
+    result = (
+        submit(style, "STOP:1:7").wait().failed("rank 1 on gcn2 is frozen at step 6", "MULTINODE_RESUME_ARGS")
+    )
     assert result.log.count("step 1 loss") == result.log.count("multinode: ") == 1
 
 

@@ -46,6 +46,7 @@ def causes(run):
 def test_devices_restarts_and_status_tells(python, tool, flags, tiny, run, script, fault, cause):
     log = python(script, flags | {"devices": 2}, env={"FAULT": fault}).wait().ok().log
     assert log.index(cause) < log.index("restart 1 of 3") < log.index("Resuming from step")
+    assert "To continue the run" not in log
     bare.follows(run, tiny)
     status = tool("status", run).ok().log
     assert (
@@ -73,6 +74,7 @@ def test_what_a_restart_cannot_cure_ends_the_job(python, flags, fault, tries):
         "vanilla", flags | {"devices": 2, "checkpoint_every": 0}, env={"FAULT": f"{fault}:1:15"}
     ).wait()
     assert result.failed("multinode: ").log.count("\nschedule  ") == tries
+    assert result.log.count("To continue the run") == 1
 
 
 @pytest.mark.matrix

@@ -67,7 +67,8 @@ class Monitor:
             selector.register(link, selectors.EVENT_READ, rank)
         last = time.monotonic()
         while True:
-            lost = [key.data for key, _ in selector.select(0.1) if not self.links[key.data].read()]
+            time.sleep(0.1)  # however many ranks report, rank 0's monitor leaves its core to the script
+            lost = [key.data for key, _ in selector.select(0) if not self.links[key.data].read()]
             self.now += min(time.monotonic() - last, 1.0)
             last = time.monotonic()
             for rank, link in self.links.items():
@@ -121,7 +122,7 @@ class Monitor:
                 return failures.alone(self.rank, self.ranks, event["alone"])
             self.has_raised = True
             trace, text = event["raised"]
-            return failures.raised(trace, text, self.rank, self.ranks, replace(state, step=event["step"]))
+            return failures.raised(trace, text, self.rank, self.ranks, state)
         if state.exit_status and self.deadline is None and signals.reason() != "stop":
             failure = failures.exited(state.exit_status, self.rank, self.ranks, state)
             explained = self.joined and state.exit_status > 0  # by join() itself
@@ -168,7 +169,8 @@ class Monitor:
             return None
         failure = self.first_cause()
         if self.standstill and failure.message:  # the rank that torch's timeout ends is not the one to blame
-            failure = replace(failure, message=f"{self.standstill}\nmultinode: then {failure.message}")
+            message = f"{self.standstill}\nmultinode: {failure.message}"
+            failure = replace(failure, culprits=[], message=message)
         return failure
 
     def first_cause(self) -> Failure:
@@ -244,6 +246,6 @@ class Monitor:
                 handoff.write_for_supervisor(f"failure_{self.rank}", **vars(failure))
         # A script that has raised is on its way out, through exit handlers that may upload its metrics.
         self.script.end(terminate=not self.has_raised and bool(failure.message))
-        if failure.kind == "silent" and self.launcher == "srun" and self.rank <= 1:
+        if failure.kind == "silent" and self.launcher == "srun" and reports:
             slurm.end_step(cut_off=False)  # a frozen monitor cannot leave by itself
         return failure.status

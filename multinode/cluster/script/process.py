@@ -7,6 +7,7 @@ import queue
 import signal
 import subprocess
 import sys
+import tempfile
 import termios
 import threading
 import time
@@ -34,13 +35,16 @@ class Script:
         self.last_state, self.last_heard = State(), time.monotonic()
         self.events: queue.SimpleQueue[Message] = queue.SimpleQueue()  # the probe's other messages
         (out, their_out), (err, their_err), (probe, their_probe) = channel(1), channel(2), os.pipe()
+        self.counter = tempfile.TemporaryFile()  # noqa: SIM115
+        self.counter.truncate(8)
+        descriptors = their_probe, self.counter.fileno()
         paths = os.pathsep.join(filter(None, [str(PROBE), env.get("PYTHONPATH")]))
         self.process = subprocess.Popen(
             [sys.executable, *arguments],
-            env={**env, "PYTHONPATH": paths, "MULTINODE_PROBE_PIPE": str(their_probe)},
+            env={**env, "PYTHONPATH": paths, "MULTINODE_PROBE": " ".join(map(str, descriptors))},
             stdout=their_out,
             stderr=their_err,
-            pass_fds=[their_probe],
+            pass_fds=descriptors,
             start_new_session=True,  # as under torchrun, Ctrl-C reaches the script only through us
             preexec_fn=prepare,
         )
@@ -77,7 +81,8 @@ class Script:
                 self.events.put(message)
 
     def state(self) -> State:
-        return replace(self.last_state, answers=time.monotonic() - self.last_heard < 5)
+        step = int.from_bytes(os.pread(self.counter.fileno(), 8, 0), sys.byteorder)
+        return replace(self.last_state, step=step, answers=time.monotonic() - self.last_heard < 5)
 
     def is_stopped(self) -> bool:
         """As by SIGSTOP. Under a debugger, a process has another status."""

@@ -10,6 +10,7 @@ import atexit
 import faulthandler
 import importlib.util
 import json
+import mmap
 import os
 import runpy
 import signal
@@ -24,18 +25,21 @@ LISTING_BEATS = 10  # listing the collectives takes 0.15 s, so it is done only a
 
 
 class Probe:
-    def __init__(self, pipe: int) -> None:
+    def __init__(self, pipe: int, counter: int) -> None:
         os.set_inheritable(pipe, False)
-        self.pipe, self.pid, self.lock = pipe, os.getpid(), _thread.allocate_lock()
+        self.pipe, self.pid = pipe, os.getpid()
+        self.sending, self.looking = _thread.allocate_lock(), _thread.allocate_lock()
         self.stacks = runpy.run_path(os.path.join(HERE, "../../watch/stacks.py"))
-        self.steps = 0
+        # The monitor shares this memory, so it knows the step also of a script that is killed or frozen.
+        self.steps = memoryview(mmap.mmap(counter, 8)).cast("q")
+        os.close(counter)
 
     def is_wanted(self) -> bool:
         """Not in a forked child, nor once multinode.join() has taken over."""
         return os.getpid() == self.pid and "MULTINODE_MONITOR" in os.environ
 
     def send(self, **message: Any) -> None:
-        with self.lock, open(self.pipe, "w", closefd=False) as pipe:
+        with self.sending, open(self.pipe, "w", closefd=False) as pipe:
             print(json.dumps(message), file=pipe)
 
     def beat(self) -> None:
@@ -43,21 +47,21 @@ class Probe:
         counts, stack, still, listed = None, "", 0, {}
         while self.is_wanted():
             before = counts, stack
-            with self.lock:
+            with self.looking:
                 counts = [record["pg_status"] for record in flight_records(with_entries=False)]
                 status = self.stacks["observe"](self.stacks["Status"](), with_stack=counts == before[0])
                 stack = status.stack
                 still = still + 1 if (counts, stack) == before else 0
                 if still % LISTING_BEATS == 0:
                     listed = collectives() if still else {}
-            news = {"step": self.steps, "stack": stack, "debugging": status.debugging, "still": still}
+            news = {"stack": stack, "debugging": status.debugging, "still": still}
             self.send(state=news | listed | {"handles_usr1": callable(signal.getsignal(signal.SIGUSR1))})
             time.sleep(1)
 
     def stop(self) -> None:
         """A thread that is inside torch while Python shuts down would abort the process."""
         if os.getpid() == self.pid:
-            self.lock.acquire()
+            self.looking.acquire(timeout=5)
 
     def report_exception(self, kind: type, error: BaseException, trace: TracebackType | None) -> None:
         """The monitors print the first rank's exception, and leave those that follow from it in the logs."""
@@ -66,7 +70,7 @@ class Probe:
             sys.__excepthook__(kind, error, trace)
             return
         text = "".join(traceback.format_exception_only(error))
-        self.send(raised=["".join(traceback.format_exception(error)), text], step=self.steps)
+        self.send(raised=["".join(traceback.format_exception(error)), text])
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         """Python asks this before each import. It finds nothing, and leaves once torch's optimizers exist."""
@@ -78,10 +82,10 @@ class Probe:
     def count_step(self, *_: object) -> None:
         if sys.modules["torch"].compiler.is_compiling():
             return
-        if self.steps == 0 and self.is_wanted() and trains_alone():
+        if self.steps[0] == 0 and self.is_wanted() and trains_alone():
             self.send(alone="accelerate" in sys.modules)
             time.sleep(60)  # the monitor ends the script, before it can save over another rank's files
-        self.steps += 1
+        self.steps[0] += 1
 
 
 def trains_alone() -> bool:
@@ -135,7 +139,7 @@ def hide() -> None:
 
 
 WORLD_SIZE = int(os.environ["WORLD_SIZE"])  # a script may change the variable
-probe = Probe(int(os.environ.pop("MULTINODE_PROBE_PIPE")))
+probe = Probe(*map(int, os.environ.pop("MULTINODE_PROBE").split()))
 faulthandler.enable(all_threads=False)  # without this, a crash in C code leaves no stack
 sys.excepthook = probe.report_exception
 sys.meta_path.insert(0, probe)
