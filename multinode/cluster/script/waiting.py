@@ -49,6 +49,11 @@ class State:
         return self.exit_status is None
 
     @property
+    def leaves(self) -> bool:
+        """Whether it will enter no further collective."""
+        return not self.runs or ("in destroy_process_group" in self.stack and not self.pending)
+
+    @property
     def blocked(self) -> bool:
         """Whether the main thread is inside torch.distributed."""
         return "/torch/distributed/" in self.stack.rpartition("\n")[2]
@@ -61,23 +66,22 @@ class State:
 
 def deadlock(states: dict[int, State], seconds: float) -> bool:
     """Whether every rank has waited so long, in collectives that can never complete."""
-    running = {rank: state for rank, state in states.items() if state.runs}
-    if not all(state.waits and state.still >= seconds for state in running.values()):
+    if not all(state.waits and state.still >= seconds for state in states.values() if state.runs):
         return False
-    # A rank in destroy_process_group() will enter no further collective.
-    waiting = [state for state in running.values() if state.pending or "in destroy_pro" not in state.stack]
-    if not waiting or not all(state.pending for state in waiting):
+    staying = {rank: state for rank, state in states.items() if not state.leaves}
+    if not staying or not all(state.pending for state in staying.values()):
         return False
 
-    def lacks_a_member(call: Collective) -> bool:
-        entered = [running[rank].entered if rank in running else {} for rank in call.members]
-        return any(numbers.get(call.group, 0) < call.number for numbers in entered)
+    def absent(call: Collective) -> set[int]:
+        return {rank for rank in call.members if states[rank].entered.get(call.group, 0) < call.number}
 
-    calls = {(call.group, call.number, str(call)) for state in waiting for call in state.collectives}
-    mismatched = len(calls) > len({(group, number) for group, number, _ in calls})
-    return mismatched or all(
-        state.blocked and all(map(lacks_a_member, state.collectives)) for state in waiting
-    )
+    calls = [call for state in staying.values() for call in state.collectives]
+    kinds = {(call.group, call.number, str(call)) for call in calls}
+    mismatched = len(kinds) > len({(call.group, call.number) for call in calls})
+    abandoned = any(absent(call) - staying.keys() for call in calls)
+    # A rank that is not blocked may be at work while its collective is under way, and enter the others later.
+    in_a_circle = all(state.blocked for state in staying.values()) and all(map(absent, calls))
+    return mismatched or abandoned or in_a_circle
 
 
 def by_place(states: dict[int, State]) -> dict[str, list[int]]:

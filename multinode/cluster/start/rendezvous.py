@@ -70,7 +70,7 @@ def refuse(place: Place, error: JobError) -> NoReturn:
 
 def confirm(met: Rendezvous, problem: JobError | None, timeout: float) -> None:
     """Return if no rank has found a problem since the roll call. Otherwise rank 0 prints the first."""
-    verdict = {"end": problem.status, "message": str(problem)} if problem else {}
+    verdict: Message = {"end": problem.status, "message": str(problem)} if problem else {}
     if met.rank:
         met.links[0].send(**verdict)
     for rank, link in met.links.items():
