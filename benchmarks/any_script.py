@@ -7,20 +7,21 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.timing import LOG_EVERY, race, report
-
-TRAINING = f"""
-import torch, torch.distributed as dist
+# The cost is too small to show in a step's time, so this script measures each part: the CPU time of the
+# probe's thread and of our processes while it sleeps, and the hook that counts a step.
+IDLE = """
+import sys, time, timeit, psutil
+count_step = sys.excepthook.__self__.count_step
+import torch.distributed as dist
 dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1024, 1024))
-optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(128, 1024)
-for step in range(1, 1001):
-    loss = model(x).square().mean()
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    if step % {LOG_EVERY} == 0:
-        print(f"step {{step}} loss {{loss.item()}}")
+family = [psutil.Process(), *psutil.Process().parents()[:2]]
+before = [sum(process.cpu_times()[:2]) for process in family]
+for _ in range(200):
+    dist.barrier()
+    time.sleep(0.1)
+own, *ours = [(sum(process.cpu_times()[:2]) - seconds) / 20 for process, seconds in zip(family, before)]
+print(f"Of one core, the script's process takes {own:.2%}, its barriers included, and ours {sum(ours):.2%}.")
+print(f"Counting a step takes {timeit.timeit(count_step, number=10**6):.2f} microseconds.")
 """
 LAUNCHERS = {
     "multinode run": [sys.executable, "-m", "multinode", "run", "--devices=1"],
@@ -40,9 +41,8 @@ def main(folder: Path) -> None:
         seconds = statistics.median(seconds_to_start(launcher, folder / "first.py") for _ in range(5))
         print(f"{name}: the script's first line runs after {seconds:.2f} s")
 
-    (folder / "train.py").write_text(TRAINING)
-    steps = race({name: [*launcher, str(folder / "train.py")] for name, launcher in LAUNCHERS.items()}, 2)
-    report(steps, "multinode run", "torchrun")
+    (folder / "idle.py").write_text(IDLE)
+    subprocess.run([*LAUNCHERS["multinode run"], "idle.py"], cwd=folder, check=True)
 
 
 if __name__ == "__main__":
