@@ -86,6 +86,8 @@ class Watchdog:
 
     def end_failures_with(self, epilogue: str) -> None:
         self.epilogue = f"\n{epilogue}"
+        if self.rank == 0 and self.restartable:  # only the supervisor knows whether the job really ends
+            handoff.write_for_supervisor(epilogue=epilogue)
 
     def add_advice(self, kind: str, sentence: str) -> None:
         self.advice[kind] += f" {sentence}"
@@ -241,7 +243,8 @@ class Watchdog:
         # Without rank 0, one rank reports for each node, since it cannot know who else is alive.
         reports = self.rank <= 1 or self.ranks.is_first_on_its_node(self.rank)
         if reports:
-            complain(failure.message + self.epilogue)
+            ends = failure.kind == "final" or not self.restartable
+            complain(failure.message + (self.epilogue if ends else ""))
         else:
             time.sleep(1)  # a launcher may kill the rank that reports as soon as one rank has left
         if self.rank == 0:
