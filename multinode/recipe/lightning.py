@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from multinode.data.batches import Batch, Sized
 from multinode.lightning import Autosave, placement, position
+from multinode.recipe import muon
 from multinode.recipe.run import Run, every
 
 
@@ -57,6 +58,7 @@ class LogMetrics(L.Callback):
         self.left_out: set[str] = {"step"}  # Lightning takes a logged "step" for its loggers' x-axis
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        muon.refuse_if_ignored(self.run.flags, trainer.optimizers)
         self.trainer, self.metrics = trainer, self.run.start_logging(self.run.done, module)
         self.metrics.add_writer(self)
 

@@ -142,6 +142,8 @@ class Run:
 
     def complete_state(self, state: State) -> State:
         """Add what checkpoints hold besides the model and the optimizer."""
+        if "optimizer" in state:
+            muon.refuse_if_ignored(self.flags, [state["optimizer"]])
         more: State = {}
         if isinstance(
             self.train_batches, Stream

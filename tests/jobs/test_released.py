@@ -40,6 +40,12 @@ def test_a_copy_of_a_script_takes_over_from_todays_and_hands_back(train, tiny, r
 
 
 @pytest.mark.parametrize("script", COPIES)
+def test_a_copy_that_makes_adamw_refuses_muon(train, tiny, run, script):
+    train(COPIES[script], 1, tiny, optimizer="muon").refused("has made another optimizer")
+    assert not run.joinpath("flags.json").exists()
+
+
+@pytest.mark.parametrize("script", COPIES)
 def test_a_copy_gets_the_default_precision_and_warm_up(train, tiny, run, tmp_path, script):
     """The script takes launch.flags before they are decided. The CPU poses as a device with bf16."""
     posing = f"""

@@ -112,7 +112,7 @@ def test_long_work_on_one_rank_is_shown_and_never_ended(shell, tmp_path):
 @pytest.mark.parametrize("meant", [False, beyond(True)])
 def test_separate_copies_are_ended_unless_they_are_meant(launch, meant):
     text = "import torch\ntorch.optim.SGD([torch.ones(1, requires_grad=True)]).step()\nprint('stepped')"
-    result = launch(text, env={"MULTINODE_INDEPENDENT_RANKS": 1} if meant else {}).wait()
+    result = launch(text, env={"MULTINODE_INDEPENDENT_RANKS": int(meant)}).wait()
     if not meant:
         result.refused("no process group", "MULTINODE_INDEPENDENT_RANKS=1")
     assert result.log.count("stepped") == 2 * meant and bool(result.status) != meant

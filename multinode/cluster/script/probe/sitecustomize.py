@@ -89,7 +89,7 @@ class Probe:
 
 
 def trains_alone() -> bool:
-    if "MULTINODE_INDEPENDENT_RANKS" in os.environ or "horovod.torch" in sys.modules:
+    if os.environ.get("MULTINODE_INDEPENDENT_RANKS") == "1" or "horovod.torch" in sys.modules:
         return False
     dist = sys.modules["torch.distributed"]
     return WORLD_SIZE > 1 and not (dist.is_initialized() and dist.get_world_size() > 1)
