@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ def bind(gpu: int, ranks_here: int, wanted: int, pci_devices: Path = PCI_DEVICES
 
 
 def cores_near(gpu: int, pci_devices: Path) -> set[int]:
-    card = torch.cuda.get_device_properties(gpu)
+    card: Any = torch.cuda.get_device_properties(gpu)  # torch's type stubs lack the PCI address
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     try:
         mask = int((pci_devices / address / "local_cpus").read_text().replace(",", ""), 16)
