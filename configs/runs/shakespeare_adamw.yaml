@@ -1,5 +1,5 @@
 # The same goal as shakespeare_muon.yaml, tuned in the same way for AdamW.
-# Pass --data=tinyshakespeare.txt. It was tuned for two CPU cores; docs/recipes.md has the results.
+# Pass --data=tinyshakespeare.txt. It was tuned for two CPU cores; docs/speed.md has the results.
 architecture: llama
 layers: 1
 heads: 12

@@ -1,5 +1,5 @@
 # The quickest way that we found to nanoGPT's validation loss of 1.886 on Tiny Shakespeare.
-# Pass --data=tinyshakespeare.txt. It was tuned for two CPU cores; docs/recipes.md has the results.
+# Pass --data=tinyshakespeare.txt. It was tuned for two CPU cores; docs/speed.md has the results.
 architecture: llama
 layers: 1
 heads: 4
