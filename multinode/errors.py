@@ -25,5 +25,5 @@ def need(module: str, wanted_by: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        package = (error.name or module).partition(".")[0]
+        package = (error.name or module).partition(".")[0].replace("PIL", "pillow")
         raise InputError(f"{wanted_by} needs {package}: pip install {package}") from None

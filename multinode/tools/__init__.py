@@ -1,14 +1,13 @@
 """The multinode command. Each tool is imported only when it is used, since some need torch."""
 
 import argparse
-import importlib
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from multinode.console import complain
-from multinode.errors import JobError
+from multinode.errors import JobError, need
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -117,7 +116,8 @@ def main() -> None:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments = vars(known)
     try:
-        importlib.import_module(f"multinode.tools.{arguments.pop('tool')}").main(**arguments)
+        name = arguments.pop("tool")
+        need(f"multinode.tools.{name}", f"multinode {name}").main(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # a reader such as `head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,17 +13,19 @@ AGAIN = {"resume": True, "accelerator": "cpu"}
 
 def test_the_tools_serve_a_model_of_bytes_without_the_extras(train, shell, tiny, run):
     train("vanilla", 1, tiny, max_steps=5).ok()
-    code = f"""if True:
+    code = """if True:
         import importlib, pkgutil, sys
         extras = "transformers peft datasets pyarrow torchdata matplotlib PIL sklearn deepspeed fairscale"
         sys.modules.update(dict.fromkeys(extras.split()))
         from multinode import tools
         for tool in pkgutil.iter_modules(tools.__path__):
-            importlib.import_module("multinode.tools." + tool.name)
-        sys.argv[1:] = ["generate", {str(run)!r}, "--prompt=the queue", "--tokens=3"]
+            if tool.name != "pack":
+                importlib.import_module("multinode.tools." + tool.name)
         tools.main()
     """
-    assert shell(sys.executable, "-c", code).wait().ok().log.startswith("the queue")
+    generated = shell(sys.executable, "-c", code, "generate", run, "--prompt=the queue", "--tokens=3")
+    assert generated.wait().ok().log.startswith("the queue")
+    shell(sys.executable, "-c", code, "pack", ".", "out").wait().refused("pip install pillow")
 
 
 def test_generate_continues_what_the_model_has_learnt(train, tiny, run, tmp_path, capsys):

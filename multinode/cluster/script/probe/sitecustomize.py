@@ -75,7 +75,8 @@ class Probe:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         """Python asks this before each import. It finds nothing, and leaves once torch's optimizers exist."""
         optimizers = sys.modules.get("torch.optim.optimizer")
-        if register := getattr(optimizers, "register_optimizer_step_pre_hook", None):
+        # The hook comes after the step, since Lightning runs its forward and backward passes inside step().
+        if register := getattr(optimizers, "register_optimizer_step_post_hook", None):
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             register(self.count_step)
 
