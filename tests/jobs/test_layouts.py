@@ -118,8 +118,9 @@ def test_an_axis_goes_with_the_other_options(train, small, run, shape, option):
 
 @pytest.mark.parametrize(
     "script, model, stages",
-    [("vanilla", "llama", 1), beyond("vanilla", "tied llama", 2), beyond("lightning", "gpt2", 1)],
+    [("vanilla", "llama", 1), ("vanilla", "tied llama", 2), ("lightning", "gpt2", 1)],
 )
+@pytest.mark.matrix
 def test_compiled_blocks_pass_their_gradient_to_a_split_embedding(start, small, run, script, model, stages):
     flags = small | MODELS[model]
     start(script, 2 * stages, flags | sizes(2, stages), compile=True).wait(400).ok()

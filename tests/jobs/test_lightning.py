@@ -73,7 +73,7 @@ def test_an_own_optimizer_scheduler_logger_and_monitor(edited, train, tiny, run,
     own = "optimizer = torch.optim.SGD(self.parameters(), lr=0.5, momentum=0.9)\n        return [optimizer], "
     script = edited(
         ("return [optimizer], ", own),
-        ("Schedule(optimizer, flags, self.task)", "torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)"),
+        ("Schedule(optimizer, self.flags, self.task)", "torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)"),
         ("logger=False,", "logger=CSVLogger(run.path, 'csv'), log_every_n_steps=1,"),
         callbacks='LearningRateMonitor("step")',
     )

@@ -108,6 +108,7 @@ def test_exit_handlers_finish_and_the_status_is_the_scripts(shell, tmp_path):
 
 
 @pytest.mark.waits
+@pytest.mark.matrix
 def test_a_process_group_that_never_closes_does_not_keep_the_job(loop):
     code = """
     dist.destroy_process_group = lambda: time.sleep(1000)

@@ -25,7 +25,7 @@ def test_the_schedules(schedule, factors):
     assert [lr_factor(step, flags, Task()) for step in range(1, 7)] == pytest.approx(factors, abs=1e-4)
 
 
-@pytest.mark.parametrize("script", ["vanilla", "lightning"])
+@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
 def test_a_branch_cools_down_as_a_run_of_that_length_would(train, short, run, script):
     flags = short | {"schedule": "wsd", "checkpoint_every": 2, "keep_checkpoints": 0}
     train(script, 1, flags, decay_steps=0).ok()

@@ -79,8 +79,9 @@ def test_a_lost_rank_is_named_and_the_job_restarts(submit, follows, example, fau
 
 @pytest.mark.waits
 @pytest.mark.parametrize(
-    "script", [ROOT / "examples/own_epochs.py", beyond(SUPPORT / "own_trainer.py")], ids=["epochs", "trainer"]
+    "script", [ROOT / "examples/own_epochs.py", SUPPORT / "own_trainer.py"], ids=["epochs", "trainer"]
 )
+@pytest.mark.matrix
 def test_a_time_limit_in_the_middle_of_an_epoch(cluster, held, tmp_path, script):
     def results(log):
         return re.findall(r"^(?:step|result) .*", log, re.MULTILINE)

@@ -50,6 +50,7 @@ def kept(run):
     }
 
 
+@pytest.mark.matrix
 def test_a_restart_runs_the_copy_and_a_resume_by_hand_says_what_differs(shell, project, run):
     git = ["git", "-C", project, "-c", "user.name=a", "-c", "user.email=a@example.org"]
     subprocess.run([*git, "init", "-q"], check=True)

@@ -56,7 +56,8 @@ def test_devices_restarts_and_status_tells(python, tool, flags, tiny, run, scrip
     assert sum(shares.values()) == pytest.approx(100, abs=0.4) and shares["training"] and shares["start-up"]
 
 
-@pytest.mark.parametrize("script, rank", [("vanilla", 1), beyond("lightning", 0)])
+@pytest.mark.parametrize("script, rank", [("vanilla", 1), ("lightning", 0)])
+@pytest.mark.matrix
 def test_a_worker_that_deadlocks_as_it_is_forked_is_named_and_the_job_restarts(
     python, flags, tiny, run, script, rank
 ):
@@ -85,7 +86,8 @@ def test_ctrl_c_is_not_retried(python, flags, held):
     assert "restart" not in job.wait().ok().log.replace("test_restart", "")
 
 
-@pytest.mark.parametrize("counted_by_rank_0", [False, beyond(True)])
+@pytest.mark.parametrize("counted_by_rank_0", [False, True])
+@pytest.mark.matrix
 def test_a_run_without_a_name_resumes_under_torchruns_restarts(
     shell, flags, tiny, tmp_path, counted_by_rank_0
 ):
@@ -109,6 +111,7 @@ def test_sbatch_restarts_inside_its_allocation(cluster, flags, tiny, run, script
     bare.follows(run, tiny)
 
 
+@pytest.mark.matrix
 def test_a_container_restarts(cluster, flags, tiny, run, image):
     log = cluster.sbatch("vanilla", ONE_EACH, flags, {"FAULT": "KILL:1:15"} | image).wait(180).ok().log
     assert log.index("died without a word") < log.index("restart 1 of 3") < log.index("Resuming from step")

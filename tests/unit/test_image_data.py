@@ -166,6 +166,9 @@ def test_the_blocks_of_any_task_are_found_in_stages():
             super().__init__()
             self.body = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2))
 
+        def forward(self, x):
+            return x + self.body(x)
+
     blocks = [Residual() for _ in range(3)]
     model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.Sequential(*blocks[:2]), nn.Sequential(blocks[2]))
     assert Task().blocks(model) == blocks
