@@ -19,13 +19,14 @@ def test_the_tools_serve_a_model_of_bytes_without_the_extras(train, shell, tiny,
         sys.modules.update(dict.fromkeys(extras.split()))
         from multinode import tools
         for tool in pkgutil.iter_modules(tools.__path__):
-            if tool.name != "pack":
+            if tool.name not in ("pack", "predict"):
                 importlib.import_module("multinode.tools." + tool.name)
         tools.main()
     """
     generated = shell(sys.executable, "-c", code, "generate", run, "--prompt=the queue", "--tokens=3")
     assert generated.wait().ok().log.startswith("the queue")
     shell(sys.executable, "-c", code, "pack", ".", "out").wait().refused("pip install pillow")
+    shell(sys.executable, "-c", code, "predict", run, "--output=out").wait().refused("pip install pyarrow")
 
 
 def test_generate_continues_what_the_model_has_learnt(train, tiny, run, tmp_path, capsys):
