@@ -116,6 +116,8 @@ def ours_and_timms(options: argparse.Namespace, data: Path, out: Path, **same: A
 def speed(options: argparse.Namespace, scratch: Path) -> None:
     link_classes(options.data, scratch / "data/train", 10, options.batch_size * (options.steps + 1) // 10 + 1)
     link_classes(options.data, scratch / "data/test", 10, 1)
+    # We leave the workers their cores by default, and timm does not. This gives both the same threads.
+    os.environ["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) - options.workers))
     ours, theirs = ours_and_timms(options, scratch / "data", scratch / "runs", epochs=1)
     commands = {"ours": [sys.executable, *ours], "timm": [sys.executable, *theirs]}
     timing.report(timing.race(commands), "ours", "timm")
