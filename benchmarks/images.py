@@ -6,6 +6,7 @@ python -m benchmarks.images files PHOTOS           the start and the memory with
 python -m benchmarks.images accuracy DATA --timm=CHECKOUT   on two test nodes, which needs root
 
 PHOTOS is any folder of JPEG files. DATA has train/ and test/, with class folders in them.
+For `accuracy` on CPUs, timm's train.py must be edited to give DDP device_ids=None.
 """
 
 import argparse
