@@ -65,7 +65,8 @@ class Job:
         )
         if self.device.type == "cuda":
             affinity.bind(self.device.index, len(self.node), self.workers + threads)
-        if "OMP_NUM_THREADS" not in os.environ:
+        # Even with the same number, this call makes MKL thread small products, which slows a step by a tenth.
+        if "OMP_NUM_THREADS" not in os.environ and threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         patches.let_loader_workers_ignore_signals()
         # Where the watchdog cannot tell a hang from work, torch's timeout is what ends one.
