@@ -178,7 +178,8 @@ def waits_in(group, name="all_reduce", size=4, stack="/torch/distributed/x.py", 
         (waits_in("a", "barrier"), True),
         (waits_in("a", size=5), True),
         (waits_in("b"), True),
-        (State(exit_status=0), True),
+        (State(exit_status=0, still=20), True),
+        (State(exit_status=0, still=2), False),  # it may have released rank 0 since that last reported
         (State(stack="/torch/distributed/x.py, in destroy_process_group", still=20), True),
         (waits_in("a"), False),  # a slow network
         (waits_in("b", stack="train.py"), False),  # it works while its collective is under way

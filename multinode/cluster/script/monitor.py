@@ -34,7 +34,7 @@ class Monitor:
         self.rank, self.ranks, self.links, self.launcher = met.rank, met.ranks, met.links, met.place.launcher
         self.states = {rank: State() for rank in [self.rank, *self.links]}
         # Times are by our own clock, which stands still while the whole job is suspended.
-        self.now = self.last_beat = self.last_running = 0.0
+        self.now = self.last_beat = self.last_running = self.last_alive = 0.0
         self.last_heard = dict.fromkeys(self.links, 0.0)
         self.joined = self.has_failed = self.has_raised = False  # of our own script
         self.failures: list[tuple[float, Failure]] = []  # on rank 0, with the time at which each came
@@ -101,6 +101,10 @@ class Monitor:
     def watch_script(self) -> None:
         status = self.script.wait(0)
         state = replace(self.script.state(), joined=self.joined, exit_status=status)
+        if state.runs:
+            self.last_alive = self.now
+        else:
+            state = replace(state, still=int(self.now - self.last_alive))
         if not self.has_failed and (failure := self.find_failure(state)):
             self.has_failed = True
             self.failures.append((self.now, failure))

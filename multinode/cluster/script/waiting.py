@@ -28,7 +28,7 @@ class State:
     step: int = 0  # calls of an optimizer's step()
     stack: str = ""
     debugging: bool = False
-    still: int = 0  # seconds with the same stack and no new collective
+    still: int = 0  # seconds with the same stack and no new collective, or since the script has exited
     entered: dict[str, int] = field(default_factory=dict)  # the number of each group's last collective
     pending: list[list[Any]] = field(default_factory=list)
     handles_usr1: bool = False
@@ -66,7 +66,8 @@ class State:
 
 def deadlock(states: dict[int, State], seconds: float) -> bool:
     """Whether every rank has waited so long, in collectives that can never complete."""
-    if not all(state.waits and state.still >= seconds for state in states.values() if state.runs):
+    # A rank that has just exited may have released the others, whose last reports are a few seconds old.
+    if not all((state.waits or not state.runs) and state.still >= seconds for state in states.values()):
         return False
     staying = {rank: state for rank, state in states.items() if not state.leaves}
     if not staying or not all(state.pending for state in staying.values()):
