@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from multinode.checkpoint import Checkpoints, draws, generators
-from multinode.checkpoint.state import State
+from multinode.checkpoint.state import State, sharded_entries
 from multinode.data import loaders, stream_replay
 from multinode.errors import InputError
 
@@ -139,7 +139,8 @@ class Epochs:
         self.trained = self.find_place()
         if self.saved[0]["trained"]:
             # The script has begun this epoch a second time, and may have reset a sum or stepped a scheduler.
-            self.checkpoints.read_into(self.state, self.checkpoints.folder.at(self.job.step))
+            path = self.checkpoints.folder.at(self.job.step)
+            self.checkpoints.read_into(self.state, sharded_entries(self.state), path)
             batches = self.reopen()
             self.repeat("step ends")
         else:

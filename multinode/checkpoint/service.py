@@ -12,6 +12,7 @@ from multinode.checkpoint.folder import CheckpointFolder
 from multinode.checkpoint.save import Saver
 from multinode.checkpoint.state import (
     PerRank,
+    Sharded,
     State,
     TrainedOnly,
     Weights,
@@ -104,7 +105,7 @@ class Checkpoints:
         job.stop.move_to(job.saved.step if job.saved else 0)
         job.mark("loading the checkpoint", job.step, slow=True)
         if path:
-            self.read_into(state, path, param_groups)
+            self.read_into(state, entries, path, param_groups)
             self.note_restored(job.step)
             job.say(f"Resuming from step {job.step}.")
             # Before a loop over job.steps(), the script may still draw a split from its own seed.
@@ -114,8 +115,9 @@ class Checkpoints:
         self.reserve(lambda: state)
         return job.step
 
-    def read_into(self, state: State, path: Path, param_groups: bool = True) -> None:
-        entries = sharded_entries(state)
+    def read_into(
+        self, state: State, entries: dict[str, Sharded], path: Path, param_groups: bool = True
+    ) -> None:
         load.read_entries(entries, path)
         extras.restore(state, entries, path, self.job.rank, self.job.world_size, param_groups)
 

@@ -24,3 +24,8 @@ def by_node(hosts: Sequence[str]) -> list[list[int]]:
     for rank, host in enumerate(hosts):
         nodes.setdefault(host, []).append(rank)
     return list(nodes.values())
+
+
+def are_consecutive(hosts: Sequence[str]) -> bool:
+    """Whether the ranks of each node follow one another, as under --distribution=block."""
+    return sum(by_node(hosts), []) == list(range(len(hosts)))

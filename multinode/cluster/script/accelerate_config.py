@@ -43,7 +43,7 @@ def translate(file: str) -> dict[str, str]:
     # These numbers only pass accelerate's checks. A script takes the real ones from torchrun's variables.
     layout = ["--num_machines=1", "--num_processes=2", "--main_process_port=0"]
     arguments = launch.launch_command_parser().parse_args([f"--config_file={file}", *layout, "script.py"])
-    # No public call merges the file into the arguments. test_any_script.py fails if this name changes.
+    # No public call merges the file into the arguments. test_run.py fails if this name changes.
     arguments, config, has_precision = launch._validate_launch_command(arguments)
     if arguments.tpu or config.compute_environment != "LOCAL_MACHINE":
         sys.exit("it is for TPUs or SageMaker")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import nn
 
 from multinode.checkpoint.state import Weights
-from multinode.cluster.ranks import by_node
+from multinode.cluster.ranks import are_consecutive, by_node
 from multinode.errors import InputError
 from multinode.recipe.flags import AXES, Flags, batch
 from multinode.recipe.flags.settings import Settings
@@ -81,7 +81,7 @@ def limits(flags: Flags, task: Task, net: nn.Module, hosts: Sequence[str]) -> Pr
         if length % context or heads // tensor % context:
             sizes = f"--seq_len={length} and a rank's {heads // tensor} heads"
             return f"--context_parallel={context} must divide {sizes}"
-        if model_ranks > 1 and list(itertools.chain(*nodes)) != list(range(len(hosts))):
+        if model_ranks > 1 and not are_consecutive(hosts):
             return "a split model needs consecutive ranks on each node, as --distribution=block gives"
         return None
 

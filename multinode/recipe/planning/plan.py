@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from multinode.cluster.ranks import by_node
+from multinode.cluster.ranks import are_consecutive
 from multinode.cluster.start.devices import DeviceInfo
 from multinode.errors import InputError
 from multinode.recipe.flags import Flags, batch, deepspeed_json, gpus
@@ -169,10 +169,9 @@ def faster_shardings(flags: Flags, hosts: Sequence[str]) -> list[dict[str, Any]]
     """The settings of this strategy that send less than its plain one, and hold more."""
     if flags.strategy == "fsdp" and len(hosts) > 1:
         return [one for one in possible_shardings(hosts) if without_strategy(one)]
-    if flags.strategy.startswith("deepspeed") and deepspeed_json.leaves_hybrid_open(flags):
-        consecutive = sum(by_node(hosts), []) == list(range(len(hosts)))  # as DeepSpeed needs them
-        if suits_hybrid(hosts) and consecutive:
-            return [{"strategy": flags.strategy, "hybrid_shard": True}]
+    is_open = flags.strategy.startswith("deepspeed") and deepspeed_json.leaves_hybrid_open(flags)
+    if is_open and suits_hybrid(hosts) and are_consecutive(hosts):  # as DeepSpeed needs them
+        return [{"strategy": flags.strategy, "hybrid_shard": True}]
     return []
 
 
@@ -194,7 +193,7 @@ def check_hybrid(flags: Flags, hosts: Sequence[str]) -> list[str]:
     counts = Counter(hosts)
     if flags.hybrid_shard and len(set(counts.values())) > 1:
         raise InputError(f"--hybrid_shard needs as many ranks on each node, and they have {dict(counts)}")
-    if flags.hybrid_shard and len(counts) in (1, len(hosts)):
+    if flags.hybrid_shard and not suits_hybrid(hosts):
         return ["Warning: --hybrid_shard gains nothing without several nodes of several ranks."]
     return []
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from multinode.checkpoint.state import Chunk, OptimizerState, State, Weights, flat_chunks, whole_shape
 from multinode.cluster.job import Job
+from multinode.cluster.ranks import are_consecutive
 from multinode.errors import InputError
 from multinode.optim.scaler import Scaler
 
@@ -39,7 +40,7 @@ def join(job: Job, config: dict[str, Any], hybrid_shard: bool, source: object) -
     # Its throughput timer would wait for the GPU at every forward pass and step.
     config.setdefault("timers", {"throughput": {"synchronized": False}})
     if hybrid_shard:
-        if sum(job.nodes, []) != list(range(job.world_size)):
+        if not are_consecutive(job.ranks.hosts):
             raise InputError(
                 "--hybrid_shard under DeepSpeed needs consecutive ranks on a node: --distribution=block"
             )
