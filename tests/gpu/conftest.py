@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from harness import need_strategy
+from harness import Result, free_port, need_strategy
 
 # `make gpu` sets these two. In a rehearsal, the tests that need a GPU run on the CPU.
 REHEARSAL = bool(os.environ.get("GPU_REHEARSAL"))
@@ -40,6 +40,24 @@ def on_gpus(python, accelerator):
         return python(script, flags, env=env).wait(min(600, DEADLINE + 90 - time.time())).ok()
 
     return on_gpus
+
+
+@pytest.fixture
+def nodes(shell):
+    """Run a command as so many ranks, each under a hostname of its own. They all use the first GPU."""
+    unshare = ["unshare", "--uts", *(["--map-root-user"] if os.geteuid() else [])]
+    name_the_host = 'hostname "$NCCL_HOSTID" && exec "$@"'
+
+    def nodes(ranks, *command, env=None, seconds=150):
+        shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        shared |= {"CUDA_VISIBLE_DEVICES": "" if REHEARSAL else 0, "NVIDIA_TF32_OVERRIDE": 0} | (env or {})
+        each = [shared | {"RANK": rank, "LOCAL_RANK": 0, "NCCL_HOSTID": f"node{rank}"} for rank in range(ranks)]
+        jobs = [shell(*unshare, "sh", "-c", name_the_host, "sh", *command, env=own) for own in each]
+        results = [job.wait(seconds) for job in jobs]
+        status = next((result.status for result in results if result.status), 0)
+        return Result(status, "".join(result.log for result in reversed(results)))
+
+    return nodes
 
 
 @pytest.fixture(scope="session")
