@@ -1,5 +1,6 @@
 """A folder of predictions: Parquet files of consecutive samples, each of which is whole or absent."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from multinode.files import read_text, refuse_newer, replacing, writing
 
 pa, pq = need("pyarrow", "predict"), need("pyarrow.parquet", "predict")
 FORMAT = 1
+LEFT_OUT = b"left_out"  # in a part's metadata: the samples that could not be read
 
 
 class PredictionFolder:
@@ -44,24 +46,42 @@ class PredictionFolder:
         """Named by its first sample, so that the order of the names is that of the samples."""
         return self.path / f"part-{part.start:012}.parquet"
 
-    def missing(self, parts: list[range]) -> list[range]:
+    def finished(self, parts: list[range]) -> dict[range, list[int]]:
+        """The parts that are whole, each with the samples that it has left out."""
         # NFS would remember that a file was absent, also after another node has written it.
-        present = set(self.path.iterdir())
-        return [part for part in parts if self.file(part) not in present]
+        present, found = set(self.path.iterdir()), {}
+        for part in (part for part in parts if self.file(part) in present):
+            with contextlib.suppress(pa.ArrowInvalid):  # a copy of the folder may have been cut short
+                footer = pq.read_metadata(self.file(part))
+                if footer.num_rows == len(part):
+                    found[part] = left_out_of(footer)
+        return found
 
-    def write(self, part: range, tables: list[Any]) -> None:
+    def write(self, part: range, tables: list[Any], left_out: list[int]) -> None:
+        table = pa.concat_tables(tables, promote_options="permissive")
         with writing(self.file(part)), replacing(self.file(part)) as partial:
-            pq.write_table(pa.concat_tables(tables, promote_options="permissive"), partial)
+            pq.write_table(table.replace_schema_metadata({LEFT_OUT: json.dumps(left_out)}), partial)
 
-    def finish(self, parts: list[range]) -> None:
-        """A column with only None in one part has no type there, and readers need all parts to agree."""
+    def unify(self, parts: list[range]) -> list[int]:
+        """Give all parts the same types, and return the samples that they have left out.
+
+        A column with only None in one part has no type there, and readers need all parts to agree.
+        """
         schemas = [pq.read_schema(self.file(part)) for part in parts]
         common = pa.unify_schemas(schemas, promote_options="permissive")
-        for part, schema in zip(parts, schemas, strict=True):
+        left_out = list(map(left_out_of, schemas))
+        for part, schema, own in zip(parts, schemas, left_out, strict=True):
             if schema != common:
-                self.write(part, [pq.read_table(self.file(part)).cast(common)])
+                self.write(part, [pq.read_table(self.file(part)).cast(common)], own)
+        return [index for own in left_out for index in own]
+
+    def finish(self) -> None:
         with writing(self.marker):
             self.marker.touch()
+
+
+def left_out_of(footer: Any) -> list[int]:
+    return list(json.loads((footer.metadata or {}).get(LEFT_OUT, "[]")))
 
 
 def as_table(columns: dict[str, Any]) -> Any:

@@ -70,6 +70,12 @@ def of_files(files: list[Path], root: Path) -> dict[Path, str | None]:
     return {file: (split or "train") if unnamed else "train" for file, split in named.items()}
 
 
+def of_folders(folders: list[Path]) -> dict[Path, str | None]:
+    """The split of each of these relative paths. None for one that lies beside the splits."""
+    named = by_name(folders, Path()) | {path: mentioned(str(path)) for path in doubtful(folders, Path())}
+    return named if "train" in named.values() else {path: split or "train" for path, split in named.items()}
+
+
 def doubtful(files: list[Path], root: Path) -> tuple[Path, ...]:
     """Those that are in no split, though their names may well be meant to hold them out.
 

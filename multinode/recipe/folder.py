@@ -16,7 +16,7 @@ RUNS = Path("runs")  # where run folders are by default
 SHADOWED = "multinode."  # in flags.json, this goes in front of a flag of ours whose name the task has taken
 # A flags.json that lacks one of these was stored before the flag existed, and that run behaved like this.
 UNSTORED: dict[str, Any] = {"max_skipped": 1.0, "lora_output": False, "own_output": False}
-UNSTORED |= {"sync_batchnorm": False}
+UNSTORED |= {"sync_batchnorm": False, "legacy_images": True}
 FORMAT = 1  # of flags.json
 SECTIONS = {"run", "versions", "layout"}  # the keys of flags.json that are not flags
 

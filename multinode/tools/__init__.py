@@ -94,6 +94,8 @@ def main() -> None:
     pack.add_argument("out", type=Path, help="the folder for the shards")
     pack.add_argument("--image_field", help="the column with the path, if it has no usual name")
     pack.add_argument("--label_field", help="the column with the label, if it has no usual name")
+    pack.add_argument("--split_field", help="the column with the split, if it is not `split`; or none")
+    pack.add_argument("--class_folder", choices=["first", "last"], help="which folder of a path is the class")
     pack.add_argument("--shard_mb", type=float, default=2048, help="of images in each shard (default: 2048)")
 
     predict = tool("predict", "write a run's predictions as Parquet; a second start skips finished parts")
@@ -101,6 +103,8 @@ def main() -> None:
     predict.add_argument("--data", type=Path, help="what to predict (default: the run's validation set)")
     predict.add_argument("--output", "-o", type=Path, required=True, help="a folder that all nodes see")
     predict.add_argument("--ema", action="store_true", help="take the average weights of a run with --ema")
+    predict.add_argument("--image_field", help="for the images task (default: the run's)")
+    predict.add_argument("--pixel_range", help="for the images task (default: the run's)")
     predict.add_argument("--batch_size", type=at_least(1), help="default: the run's")
     predict.add_argument("--workers", type=at_least(0), help="loader workers per rank")
     predict.add_argument("--devices", type=at_least(1), help="processes to start (default: one per GPU)")

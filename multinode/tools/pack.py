@@ -1,60 +1,141 @@
 """multinode pack: copy many small images into a few large files, which a shared file system serves better."""
 
+import contextlib
+import functools
+import glob
+import itertools
 import os
 import shutil
-from collections.abc import Iterator
+import signal
+import sys
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
+from multinode.checkpoint.lock import Lock
 from multinode.errors import InputError, need
 from multinode.files import flush, writing
-from multinode.formats import images, sources
-from multinode.formats.images import decoding
-from multinode.formats.images.catalog import Columns, Images
+from multinode.formats import images
+from multinode.formats.images import decoding, division
+from multinode.formats.images.catalog import Images
+from multinode.formats.images.reading import Reading
 
 READERS = 16  # threads, since on a shared file system most of the time goes into waiting for each file
 READ_AHEAD = 256  # images
 BATCH_BYTES = 2**27  # of an Arrow record batch; opening a shard reads the header of each
+STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)  # which would end Python with no cleaning up
 
 
-def main(data: Path, out: Path, image_field: str | None, label_field: str | None, shard_mb: float) -> None:
+def main(
+    data: Path, out: Path, image_field: str | None, label_field: str | None, shard_mb: float, **flags: Any
+) -> None:
     datasets = need("datasets", "multinode pack")
     if shard_mb <= 0:
         raise InputError("--shard_mb must be more than 0")
     if any(out.iterdir()) if out.is_dir() else out.exists():
         raise InputError(f"{out} exists already. Choose another folder.")
-    catalog = images.find(data, Columns(image_field, label_field))
+    catalog = images.find(data, reading := Reading(image_field, label_field, **flags))
+    images.refuse_idle_flags(reading, [catalog])
+    division.refuse_doubts(catalog, None, catalog.split("train"))
     splits = {name: split for name in ("train", "val", "test") if len(split := catalog.split(name))}
     if not splits:
         raise InputError(f"{data} has no images in its splits")
+    _, first, times = np.unique(catalog.store.identities, return_index=True, return_counts=True)
+    if times.max() > 1:
+        raise InputError(
+            f"{data} has {catalog.whole().where(first[times.argmax()])} more than once. Packed, one copy "
+            "could validate while another is trained on. Keep one of them."
+        )
     classes = next(iter(splits.values())).classes
     splits = {name: split.with_classes(classes) for name, split in splits.items()}
     label = datasets.ClassLabel(names=classes) if classes else datasets.Value("null")
     schema = datasets.Features(image=datasets.Image(), label=label).arrow_schema
 
-    # A job must never train on a part of the images, so the folder gets its name only once it is whole.
-    place = out.resolve()
-    partial = place.with_name(f".{place.name}.{os.getpid()}.partial")
-    try:
-        with writing(out):
-            partial.mkdir(parents=True)
-            for name, split in splits.items():
-                write_shards(rows_of(split, name), schema, partial / name, int(shard_mb * 2**20))
-            partial.replace(place)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    place, empty = out.resolve(), 0
+    with writing(out), exiting_on(STOPS), hidden_beside(place) as hidden:
+        (folder := hidden / "shards").mkdir()
+        for name, split in splits.items():
+            empty += write_shards(rows_of(split, name), schema, folder / name, int(shard_mb * 2**20))
+        packed = sum(map(len, splits.values()))
+        if empty > packed / 2:
+            raise InputError(f"{empty:,} of the {packed:,} images in {data} are empty or cannot be read")
+        files = (catalog.store.file(number) for number in range(len(catalog.store)))
+        if not (public := all_may_read(itertools.chain([data], files), place)):
+            for path in (folder, *folder.iterdir()):
+                path.chmod(path.stat().st_mode & ~0o077)
+        if place.exists():  # an empty folder, which the user may have closed to others
+            folder.chmod(folder.stat().st_mode & (place.stat().st_mode | ~0o077))
+        folder.replace(place)  # a job must never train on a part of the images, so the name comes last
 
-    packed = sum(map(len, splits.values()))
     print(
         f"Packed {packed:,} images of {len(classes):,} classes. To train on them: --task=images --data={out}"
     )
-    if catalog.others:
-        print(f"Left out {sources.listed(list(catalog.others))}: no image.")
-    if beside := len(catalog.store) - packed:
-        print(f"Left out {beside:,} images that lie beside the splits.")
+    for line in (*catalog.describe_others(), *catalog.notes):
+        print(line)
+    if len(beside := catalog.split(None)):
+        print(f"Leaving out {len(beside):,} images that lie beside the splits, such as {beside.where(0)}.")
+    if empty:
+        print(f"{empty:,} images are empty or could not be read, and are broken in the copy too.")
+    if not public:
+        print("Only you can read the copy, since not everyone can read the originals.")
+
+
+@contextlib.contextmanager
+def exiting_on(numbers: Iterable[signal.Signals]) -> Iterator[None]:
+    """Turn these signals into an exception, so that `finally` runs. Under nohup, HUP stays ignored."""
+    deadly = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+
+    def handle_with(handler: Any) -> None:
+        for number in deadly:
+            signal.signal(number, handler)
+
+    def leave(number: int, frame: Any) -> None:
+        handle_with(signal.SIG_IGN)  # Slurm sends TERM twice
+        sys.exit(128 + number)
+
+    handle_with(leave)
+    try:
+        yield
+    finally:
+        handle_with(signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def hidden_beside(place: Path) -> Iterator[Path]:
+    """A private folder that is deleted in the end. That of a pack which was killed is deleted first."""
+    for old in place.parent.glob(f".{glob.escape(place.name)}.*.partial"):
+        if old.name[len(place.name) + 2 : -len(".partial")].isdecimal() and not old.is_symlink():
+            try:
+                Lock(old).release()
+            except InputError:
+                raise InputError(f"another pack is writing {place}. Stop that, or wait for it.") from None
+            shutil.rmtree(old)
+    hidden = place.with_name(f".{place.name}.{os.getpid()}.partial")
+    try:
+        hidden.mkdir(0o700, parents=True)
+        with contextlib.ExitStack() as stack:
+            stack.callback(Lock(hidden).release)
+            yield hidden
+    finally:
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def all_may_read(files: Iterable[Path], copy: Path) -> bool:
+    """By their own modes and those of their folders. A folder that also holds the copy guards that too."""
+
+    @functools.lru_cache(2**16)
+    def is_open(path: Path) -> bool:
+        if path in copy.parents or not path.exists():
+            return True
+        needed = 0o055 if path.is_dir() else 0o044
+        is_readable = path.stat().st_mode & needed == needed and is_open(path.parent)
+        return is_readable and (not path.is_symlink() or is_open(path.resolve()))
+
+    return all(is_open(Path(os.path.abspath(file))) for file in files)
 
 
 def rows_of(split: Images, name: str) -> Iterator[dict[str, Any]]:
@@ -76,7 +157,8 @@ def rows_of(split: Images, name: str) -> Iterator[dict[str, Any]]:
             yield from pool.map(row, range(start, min(start + READ_AHEAD, len(split))))
 
 
-def write_shards(rows: Iterator[dict[str, Any]], schema: Any, prefix: Path, shard_bytes: int) -> None:
+def write_shards(rows: Iterator[dict[str, Any]], schema: Any, prefix: Path, shard_bytes: int) -> int:
+    """Returns how many of the images are empty."""
     pyarrow = need("pyarrow", "multinode pack")
 
     def next_batch() -> list[dict[str, Any]]:
@@ -86,12 +168,14 @@ def write_shards(rows: Iterator[dict[str, Any]], schema: Any, prefix: Path, shar
             size += len(row["image"]["bytes"])
         return taken
 
-    batch, number = next_batch(), 0
+    batch, number, empty = next_batch(), 0, 0
     while batch:
         path = prefix.with_name(f"{prefix.name}-{number:05d}.arrow")
         with path.open("wb") as file, pyarrow.ipc.new_stream(file, schema) as writer:
             while batch and file.tell() < shard_bytes:
                 writer.write_table(pyarrow.Table.from_pylist(batch, schema))
+                empty += sum(not row["image"]["bytes"] for row in batch)
                 batch = next_batch()
         flush(path)
         number += 1
+    return empty

@@ -4,11 +4,13 @@ The samples are divided into parts, and each rank writes its own. So the ranks n
 until the end, and a second start needs to know only which files exist.
 """
 
+import itertools
 import math
 import os
 import time
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,11 @@ from multinode.cluster import joining, signals
 from multinode.cluster.job import Job
 from multinode.cluster.restart import requeue
 from multinode.data import Batch, Batches, fingerprint, seed_everything
+from multinode.data.batches import LeftOut
 from multinode.errors import InputError, JobError
 from multinode.formats.predictions import PredictionFolder, as_table
 from multinode.recipe import sameness
+from multinode.recipe.flags import parsing
 from multinode.recipe.folder import RunFolder, stored_flag
 from multinode.tasks import Task, datasets, defines
 from multinode.tasks.loading import blame, where
@@ -32,6 +36,7 @@ from multinode.tools.stored import open_stored, rebuild, stored_task, which_chec
 PARTS = 256  # few enough for a shared file system, and so many that a killed job loses little
 LARGEST_PART = 2**28  # bytes; a rank holds a part in memory until it is whole
 REPORT_EVERY = 30  # seconds
+UNREAD = b"left out"  # stands for a sample that cannot be read
 
 
 def main(
@@ -44,13 +49,22 @@ def main(
     devices: int | None,
     accelerator: str,
     timeout: float,
+    **task_flags: str | None,
 ) -> None:
+    given = {name: value for name, value in task_flags.items() if value}
     data = data and Path(os.path.abspath(data.expanduser()))
-    same = {"RUN": run, "--data": data, "--output": output, "--ema": ema, "--batch_size": batch_size}
+    same: dict[str, Any] = {
+        "RUN": run,
+        "--data": data,
+        "--output": output,
+        "--ema": ema,
+        "--batch_size": batch_size,
+    }
+    same |= {f"--{name}": value for name, value in task_flags.items()}
     job = joining.join(devices=devices, accelerator=accelerator, timeout=timeout, same=same, max_restarts=0)
     job.begin_loop()  # from here on, a rank that hangs is named, and a signal waits for the end of a batch
     try:
-        predict(job, run, data, PredictionFolder(output.expanduser()), ema, batch_size, workers)
+        predict(job, run, data, PredictionFolder(output.expanduser()), ema, batch_size, workers, given)
     except (JobError, OSError) as error:  # if this rank only exited, the others would report it as dead
         job.watchdog.fail(error)
 
@@ -63,45 +77,54 @@ def predict(
     ema: bool,
     batch_size: int | None,
     workers: int | None,
+    task_flags: dict[str, str],
 ) -> None:
     job.mark("reading the run", slow=True)
     job.once(out.refuse_foreign)
     folder, stored, checkpoint = job.once(lambda: open_stored(run))
     if words := which_checkpoint(folder, stored, checkpoint):
         job.say(words)
-    task, seed = find_task(folder, stored), stored_flag(stored, "seed")
+    task, seed = find_task(folder, stored, task_flags), stored_flag(stored, "seed")
     dataset = find_dataset(task, job, data, seed)
     size = batch_size or stored_flag(stored, "batch_size")
-    options: dict[str, Any] = {"seed": seed, "collate": task.collate, "workers": workers, "share": (0, 1)}
+
+    def collate(samples: list[Any]) -> tuple[Any, list[bool]]:
+        return task.collate(samples), [isinstance(sample, LeftOut) for sample in samples]
+
+    options: dict[str, Any] = {"seed": seed, "collate": collate, "workers": workers, "share": (0, 1)}
     batches = Batches(job, dataset, batch_size=size, global_batch_size=size, **options)
     model = load_model(task, stored, checkpoint, ema).to(job.device)
     predictor = Predictor(task, model, batches, stored_flag(stored, "precision"))
 
     job.mark("checking the data", slow=True)
-    record = job.once(lambda: describe(predictor, checkpoint, ema, data))
+    record = job.once(lambda: describe(predictor, checkpoint, ema, data) | {"flags": task_flags})
     lock.hold(job, out.path, "output")
-    parts, missing = job.once(lambda: begin(out, record))
+    parts, missing = job.once(lambda: begin(out, record, dataset))
     job.say(
         f"Predicting {len(dataset):,} samples with {checkpoint}, on {job.world_size} ranks. "
         f"{len(parts) - len(missing)} of {len(parts)} parts are finished already."
     )
+    for line in getattr(dataset, "left_out_files", []):
+        job.say(line)
     job.watchdog.end_failures_with("The finished parts are kept. To go on, start the same command again.")
     written = write_parts(job, predictor, out, missing[job.rank :: job.world_size])
 
     job.mark("waiting for the other ranks")
     job.stop.vote()  # so that all ranks know of a signal
     left = len(missing) - sum(job.gather(written))
-    job.finish_with(lambda: conclude(job, out, parts, left, progressed=left < len(missing)))
+    job.finish_with(lambda: conclude(job, out, parts, predictor.ids, left, progressed=left < len(missing)))
     job.finish()
 
 
-def find_task(folder: RunFolder, stored: dict[str, Any]) -> Task:
+def find_task(folder: RunFolder, stored: dict[str, Any], flags: dict[str, str]) -> Task:
     try:
-        task = stored_task(folder, stored, lambda kind: defines(kind, "predict"))
+        task = stored_task(folder, stored | flags, lambda kind: defines(kind, "predict"))
     except FileNotFoundError as problem:
         raise InputError(str(problem)) from None
     if not defines(task, "predict"):
         raise InputError(f"the task {stored['task']} needs a method predict(model, batch)")
+    if unknown := sorted(flags.keys() - parsing.options(type(task)).keys()):
+        raise InputError(f"the task {stored['task']} has no flag --{unknown[0]}")
     return task
 
 
@@ -143,15 +166,16 @@ class Predictor:
         has_it = self.job.device.type == "cuda" and (precision != "bf16" or self.job.device_info.bf16)
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision) if has_it else None
 
-    def tables(self, parts: list[range]) -> Iterator[Any]:
-        """One for each batch of these parts. The loader's workers read ahead across the parts."""
+    def tables(self, parts: list[range]) -> Iterator[tuple[Any, list[int]]]:
+        """One for each batch, with its samples that could not be read. Workers read ahead across parts."""
         wanted = [batch for part in parts for batch in divide(part, self.batch_size)]
 
         def read(number: int) -> Batch:
             return self.batches.collect([(index, -1 - index) for index in wanted[number]])
 
         for indices, batch in zip(wanted, self.batches.load(read, range(len(wanted))), strict=True):
-            yield self.table(indices, self.batches.on_device(batch))
+            data, unread = self.batches.on_device(batch)
+            yield self.table(indices, data), list(itertools.compress(indices, unread))
             self.job.mark(f"predicting sample {indices.stop:,}")
 
     def table(self, indices: range, batch: Any) -> Any:
@@ -181,14 +205,27 @@ def divide(indices: range, size: int) -> list[range]:
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
+@dataclass
+class Marked:
+    """The dataset with a mark for each sample that cannot be read, so that repairing one is no change."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return UNREAD if isinstance(sample := self.dataset[index], LeftOut) else sample
+
+
 def describe(predictor: Predictor, checkpoint: Path, ema: bool, data: Path | None) -> dict[str, Any]:
     """What a second start must find the same. One batch is predicted, to see its columns and its size."""
     batches, samples, checksum = predictor.batches, len(predictor.ids), 0
     for index in range(samples):
         checksum = zlib.crc32(f"{predictor.ids[index]}\0".encode(errors="replace"), checksum)
     with blame(type(predictor.task)):
-        (trial,) = predictor.tables([range(min(samples, predictor.batch_size))])
-        contents = fingerprint.of_dataset(batches.dataset, in_worker=batches.workers > 0)
+        ((trial, _),) = predictor.tables([range(min(samples, predictor.batch_size))])
+        contents = fingerprint.of_dataset(Marked(batches.dataset), in_worker=batches.workers > 0)
     parts = max(PARTS, 4 * predictor.job.world_size)
     batches_in_part = min(math.ceil(samples / predictor.batch_size / parts), LARGEST_PART // trial.nbytes)
     return {
@@ -210,21 +247,31 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> str | None:
         return f"other data: {before['samples']:,} samples, and now there are {now['samples']:,}"
     if before["ids"] != now["ids"]:
         return "other data: the ids or their order have changed"
-    if before["file"] != now["file"] or fingerprint.count_changed(before["contents"], now["contents"])[0]:
+    if before.get("flags", {}) != now["flags"]:
+        return f"other values of --{', --'.join(before.get('flags', {}) | now['flags'])}"
+    pairs = zip(before["contents"], now["contents"], strict=False)
+    read = [pair for pair in pairs if fingerprint.summarize(UNREAD) not in pair]
+    changed, _ = fingerprint.count_changed([old for old, _ in read], [new for _, new in read])
+    if changed or before["file"] != now["file"]:
         return "other data: the contents have changed"
     if before["columns"] != now["columns"]:
         return f"another predict(), whose columns are {', '.join(before['columns'])}"
     return None
 
 
-def begin(out: PredictionFolder, now: dict[str, Any]) -> tuple[list[range], list[range]]:
-    """All parts, and those that are missing. They keep the size that the first start has given them."""
+def begin(out: PredictionFolder, now: dict[str, Any], dataset: Any) -> tuple[list[range], list[range]]:
+    """All parts, and those to be written. They keep the size that the first start has given them."""
     record = out.read() or now
     if words := difference(record, now):
         raise InputError(f"{out.path} holds predictions from {words}. Delete it, or choose another --output.")
     out.begin(record)
     parts = divide(range(record["samples"]), record["part_size"])
-    return parts, out.missing(parts)
+    done = {  # but not those with a sample that can be read by now
+        part
+        for part, left_out in out.finished(parts).items()
+        if all(isinstance(dataset[index], LeftOut) for index in left_out)
+    }
+    return parts, [part for part in parts if part not in done]
 
 
 def write_parts(job: Job, predictor: Predictor, out: PredictionFolder, parts: list[range]) -> int:
@@ -232,22 +279,33 @@ def write_parts(job: Job, predictor: Predictor, out: PredictionFolder, parts: li
     job.mark("predicting", slow=True)  # the workers start, and every cache is cold
     tables, reported = predictor.tables(parts), time.monotonic()
     for written, part in enumerate(parts):
-        own = []
+        own, left_out = [], []
         for _ in divide(part, predictor.batch_size):
             if signals.reason():
                 return written
-            own.append(next(tables))
-        out.write(part, own)
+            table, unread = next(tables)
+            own.append(table)
+            left_out += unread
+        out.write(part, own, left_out)
         if time.monotonic() > reported + REPORT_EVERY:
             job.say(f"Rank 0 has written {written + 1} of its {len(parts)} parts.")
             reported = time.monotonic()
     return len(parts)
 
 
-def conclude(job: Job, out: PredictionFolder, parts: list[range], left: int, progressed: bool) -> str:
+def conclude(
+    job: Job, out: PredictionFolder, parts: list[range], ids: Any, left: int, progressed: bool
+) -> str:
     if not left:
-        out.finish(parts)
-        return f"Finished: {out.path} has {parts[-1].stop:,} rows."
+        left_out = out.unify(parts)
+        words = f"{out.path} has {len(ids):,} rows."
+        if left_out:
+            words += f" {len(left_out):,} of them could not be read, first {ids[left_out[0]]}."
+        # A few broken samples are usual: a tenth, or up to five of a small set.
+        if len(left_out) > max(len(ids) / 10, min(5, len(ids) / 2)):
+            raise JobError(f"{words} That is too many, so it is not marked as complete. Repair them.")
+        out.finish()
+        return f"Finished: {words}"
     words = f"with {left} of {len(parts)} parts left"
     # A job that has finished no part in its time would be requeued for ever.
     if job.stop_reason() == "requeue" and progressed:

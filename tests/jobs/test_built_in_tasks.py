@@ -67,7 +67,7 @@ def test_a_folder_of_images(tmp_path):
         (tmp_path / name).mkdir()
         Image.new("RGB", (9, 20), (shade,) * 3).save(tmp_path / name / "a.JPG")
         Image.new("L", (5, 5), shade).save(tmp_path / name / "b.png")
-        Image.fromarray(np.full((5, 5), 255 + 255 * shade, np.uint16)).save(tmp_path / name / "c.png")
+        Image.fromarray(np.full((5, 5), 257 * shade, np.uint16)).save(tmp_path / name / "c.png")
         for stray in ("._a.JPG", "Thumbs.db", "notes.txt"):
             (tmp_path / name / stray).write_text("no image")
     training, validation = ImagesTask(data=tmp_path, image_size=4).datasets()

@@ -105,6 +105,23 @@ def test_timm_loads_the_export_and_scores_as_the_run_did(timm, train, run, pets,
 
 
 @pytest.mark.vision
+@pytest.mark.parametrize("names", [None, ["b", "c", "a"], ["0", "1", "10", *"23456789"]], ids=str)
+def test_a_pretrained_head_keeps_its_classes_in_its_own_order(timm, tmp_path, names):
+    order = names or [str(number) for number in range(11)]
+    model = timm.create_model("test_vit", num_classes=len(order))
+    config = {"num_classes": len(order)} | ({"label_names": names} if names else {})
+    timm.models._hub.save_for_hf(model, tmp_path / "model", config, safe_serialization=True)
+    data = pictures.write_shades(tmp_path / "data", [f"{name}/{n}.png" for name in order for n in range(2)])
+    (data / "a.csv").write_text("path,label\n" + "".join(f"{name}/0.png,{name}\n" for name in order))
+    flags = {"model": str(tmp_path / "model"), "weights": "pretrained"}
+    for task in ImagesTask(data=data, **flags), ImagesTask(data=data / "a.csv", val_data=data, **flags):
+        assert task.classes() == order and torch.equal(build_model(task, 0).head.weight, model.head.weight)
+        val = task.datasets()[1]
+        assert [order[label] for _, label in val] == [name.split("/")[0] for name in val.ids]
+    assert ImagesTask(data=data, legacy_images=True, **flags).classes() == sorted(order)
+
+
+@pytest.mark.vision
 def test_a_model_gets_bytes_in_its_own_size_and_convolves_channels_last(timm, pets):
     task = ImagesTask(data=pets, model="resnet18")
     model, seen = task.build_model(), []

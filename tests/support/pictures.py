@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -54,13 +55,47 @@ def write_parquet(root, out):
 
 
 def write_webdataset(root, out):
-    out.mkdir()
     for split in ("train", "val"):
-        with tarfile.open(out / f"pets-{split}-0000.tar", "w") as tar:
-            for file in files_of(root, split):
-                label = str(CLASSES.index(file.parent.name)).encode()
-                for suffix, data in {"jpg": file.read_bytes(), "cls": label}.items():
-                    member = tarfile.TarInfo(f"{file.parent.name}_{file.stem}.{suffix}")
-                    member.size = len(data)
-                    tar.addfile(member, io.BytesIO(data))
+        members = {}
+        for file in files_of(root, split):
+            key, label = f"{file.parent.name}_{file.stem}", CLASSES.index(file.parent.name)
+            members |= {f"{key}.jpg": file.read_bytes(), f"{key}.cls": b"%d" % label}
+        write_tar(out / f"pets-{split}-0000.tar", members)
     return out
+
+
+def write_shades(root, names):
+    """A plain image under each name, whose shade is its place in the list."""
+    for shade, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), shade).save(root / name)
+    return root
+
+
+def shade(value, kind="PNG"):
+    Image.new("L", (4, 4), value).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def write_tar(path, members):
+    path.parent.mkdir(exist_ok=True)
+    with tarfile.open(path, "w") as tar:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return path
+
+
+def write_deep_png(path, values):
+    """Colours of 16 bits, which Pillow cannot write."""
+
+    def chunk(kind, data):
+        return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+    height, width, bands = values.shape
+    header = width.to_bytes(4) + height.to_bytes(4) + bytes([16, {2: 4, 3: 2, 4: 6}[bands], 0, 0, 0])
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )

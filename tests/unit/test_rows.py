@@ -190,6 +190,6 @@ def test_cached_copies_are_private_and_images_tell_their_classes(tmp_path, monke
     (tmp_path / "pets/cat/b.heic").touch()
     task = ImagesTask(data=tmp_path / "pets")
     assert task.classes() == ["cat", "dog"] and len(task.data_files()) == 2
-    assert "b.heic" in task.describe(None, False)[1]
+    assert "b.heic" in str(task.describe(None, False))
     assert task.reads_differently({}) and not task.reads_differently(BEFORE)
     assert [file.stat().st_mode & 0o777 for file in (tmp_path / "cache").iterdir()] == [0o600] * 2

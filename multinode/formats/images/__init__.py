@@ -1,63 +1,45 @@
 """Labelled images, from class folders, a table of paths, or shards. None is decoded until it is needed."""
 
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from multinode.errors import InputError
 from multinode.formats import sources
 from multinode.formats.images import folders, shards, tables
-from multinode.formats.images.catalog import Catalog, Columns, Images
+from multinode.formats.images.catalog import Catalog
+from multinode.formats.images.reading import NO_SPLIT, Reading
 
 
-def find(data: Path, columns: Columns) -> Catalog:
+def find(data: Path, reading: Reading) -> Catalog:
     """All images that the path names."""
     if data.is_dir():
-        catalog = folders.read(data)
+        catalog = folders.read(data, reading.class_folder)
         files = [file for file in catalog.others if file.suffix.lower() in shards.BUILDERS]
         if len(files) > len(catalog.store):
-            catalog = shards.read(files, data, columns)
+            others = [file for file in catalog.others if file.suffix.lower() not in shards.BUILDERS]
+            others += map(catalog.store.file, range(len(catalog.store)))
+            catalog = replace(shards.read(files, data, reading), others=others)
     elif not data.exists():
         raise InputError(f"--data: {data} does not exist")
     elif shards.is_shard(data):
-        catalog = shards.read([data], data.parent, columns)
+        catalog = shards.read([data], data.parent, reading)
     elif sources.kind(data) == "rows":
-        catalog = tables.read(data, columns)
+        catalog = tables.read(data, reading)
     else:
         raise InputError(f"--data: {data} is no folder, no table of paths, and no Parquet, Arrow or tar file")
     if not len(catalog.store):
         found = [file for file in catalog.others if sources.kind(file) == "rows"]
-        raise InputError(f"--data: {data} has no images" + (f". Is {found[0]} meant?" if found else ""))
+        advice = [f"Is {found[0]} meant?"] if found else catalog.describe_others()
+        raise InputError(" ".join([f"--data: {data} has no images.", *advice]))
     return catalog
 
 
-def divide(catalog: Catalog, val_catalog: Catalog | None) -> tuple[Images, Images]:
-    """The training split, and the split to validate on, which is empty if there is none."""
-    train = catalog.split("train")
-    if not len(train):
-        raise InputError(f"--data: {catalog.path} has no split to train on")
-    refuse_unlabelled(train)
-    if len(train.classes) < 2:
-        raise InputError(f"--data: {catalog.path} needs images of two or more classes")
-    if "train" in train.classes and {"val", "valid", "validation", "test"}.intersection(train.classes):
-        raise InputError(
-            f"--data: {catalog.path} holds splits and other folders. "
-            f"Pass {catalog.path / 'train'} and --val_data."
-        )
-
-    source = val_catalog or catalog
-    val, test = source.split("val"), source.split("test")
-    if not len(val) and (test.labels >= 0).any():  # a competition's test split has no labels
-        val = test
-    if not len(val) and val_catalog:
-        val = val_catalog.split("train" if len(val_catalog.split("train")) else "test")
-    refuse_unlabelled(val)
-    return train, val.with_classes(train.classes)
-
-
-def refuse_unlabelled(images: Images) -> None:
-    if len(missing := np.flatnonzero(images.labels < 0)):
-        raise InputError(
-            f"{images.where(missing[0])} has no label. An image needs a class folder, as in "
-            "FOLDER/CLASS/IMAGE, or a label in its row, whose column --label_field can name."
-        )
+def refuse_idle_flags(reading: Reading, catalogs: list[Catalog]) -> None:
+    """A flag must apply to --data or to --val_data."""
+    for name in ("image_field", "label_field", "split_field"):
+        if getattr(reading, name) and not any(catalog.has_columns for catalog in catalogs):
+            raise InputError(f"--{name} applies only to a table or to shards")
+    if reading.class_folder and all(catalog.has_columns for catalog in catalogs):
+        raise InputError("--class_folder applies only to class folders")
+    if reading.split_field not in (None, NO_SPLIT) and not any(found.has_split_column for found in catalogs):
+        raise InputError(f'--split_field: {catalogs[0].path} has no column "{reading.split_field}"')

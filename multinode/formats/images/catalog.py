@@ -4,9 +4,10 @@ All that grows with the number of images is in numpy arrays. A forked loader wor
 would slowly copy a list, since reading a Python object changes its reference count.
 """
 
+import functools
 import json
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,34 +15,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from multinode.errors import InputError
-
-# The names that a column is looked for under, in this order.
-IMAGE_COLUMNS = ("image", "img", "path", "image_path", "filepath", "file_name", "filename", "file")
-LABEL_COLUMNS = ("label", "class", "cls", "labels", "category")
-
-
-class Columns(NamedTuple):
-    """As the user has named them."""
-
-    image: str | None = None
-    label: str | None = None
-
-    def among(self, names: Collection[str], file: Path) -> tuple[str, str | None]:
-        """The column with the image, and the one with the label if there is one."""
-        spelt = {plain(name): name for name in names}
-
-        def pick(given: str | None, usual: tuple[str, ...]) -> str | None:
-            return next((spelt[name] for name in ([plain(given)] if given else usual) if name in spelt), None)
-
-        image, label = pick(self.image, IMAGE_COLUMNS), pick(self.label, LABEL_COLUMNS)
-        if not image or (self.label and not label):
-            flag = "--label_field" if image else "--image_field"
-            raise InputError(f"{file} has the columns {', '.join(names)}. Name one of them with {flag}.")
-        return image, label
-
-
-def plain(column: str) -> str:
-    return column.strip().lower().replace(" ", "_")
 
 
 class Store(Protocol):
@@ -56,6 +29,10 @@ class Store(Protocol):
         """The file that holds it."""
 
     def read(self, number: int) -> bytes: ...
+
+    @property
+    def identities(self) -> np.ndarray:
+        """A number for each image, which is the same in any store of this process that has that image."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +54,13 @@ class Files:
     def read(self, number: int) -> bytes:
         return self.file(number).read_bytes()
 
+    @functools.cached_property
+    def identities(self) -> np.ndarray:
+        root = os.fsencode(self.root)
+        real = functools.cache(lambda folder: os.path.realpath(os.path.join(root, folder)))
+        paths = (name.rpartition(b"/") for name in self.names)
+        return np.fromiter((hash((real(folder), file)) for folder, _, file in paths), np.int64, len(self))
+
 
 @dataclass(frozen=True)
 class Images:
@@ -95,6 +79,13 @@ class Images:
         name, file = self.store.name(self.numbers[index]), self.store.file(self.numbers[index])
         return str(file) if isinstance(self.store, Files) else f"{name} in {file}"
 
+    def identities(self) -> np.ndarray:
+        return self.store.identities[self.numbers]
+
+    def among(self, others: "Images") -> np.ndarray:
+        """For each image, whether the others have it too."""
+        return np.isin(self.identities(), others.identities())
+
     def take(self, chosen: np.ndarray) -> "Images":
         return replace(self, numbers=self.numbers[chosen], labels=self.labels[chosen])
 
@@ -112,6 +103,7 @@ class Images:
 class Group(NamedTuple):
     split: str | None  # None for images that lie beside the splits
     label: str | None
+    folder: str = ""  # if it is a guess which part of this path is the class
 
 
 @dataclass(frozen=True)
@@ -125,11 +117,19 @@ class Catalog:
     others: Sequence[Path] = ()  # files that hold no images
     classes: Sequence[str] = ()  # if the data name them; otherwise they are a split's labels, sorted
     has_columns: bool = True  # class folders have none
+    has_split_column: bool = False
+    notes: Sequence[str] = ()  # for the plan
+    doubts: Sequence[str] = ()  # other ways to read the data, each with the flag that decides
 
     def split(self, name: str | None) -> Images:
         inside = np.array([group.split == name for group in self.groups])
-        numbers = np.flatnonzero(inside[self.group_of])
-        found = {group.label for group in self.groups if group.split == name and group.label is not None}
+        return self.gather(np.flatnonzero(inside[self.group_of]))
+
+    def groups_of(self, numbers: np.ndarray) -> list[Group]:
+        return [self.groups[place] for place in np.flatnonzero(np.bincount(self.group_of[numbers]))]
+
+    def gather(self, numbers: np.ndarray) -> Images:
+        found = {group.label for group in self.groups_of(numbers) if group.label is not None}
         classes = list(self.classes) or sorted(found)
         # Rows with the labels 0 to 10 keep those numbers. Folders are sorted as text, as torchvision does.
         if not self.classes and self.has_columns and all(map(str.isdecimal, classes)):
@@ -140,6 +140,18 @@ class Catalog:
     def whole(self) -> Images:
         """All splits, with no labels."""
         return Images(self.store, np.arange(len(self.store)), np.full(len(self.store), -1), [])
+
+    def describe_others(self) -> list[str]:
+        lines = []
+        for suffix in sorted({file.suffix.lower() for file in self.others}):
+            names = [file.name for file in self.others if file.suffix.lower() == suffix]
+            files = f"{len(names):,} {suffix or 'other'} file{'s' * (len(names) > 1)}"
+            lines.append(f"Leaving out {files}, not read as images: {some(names)}.")
+        return lines
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def places(names: Iterable[str | None], classes: list[str]) -> np.ndarray:

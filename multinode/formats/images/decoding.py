@@ -1,6 +1,9 @@
 """Turn an image file's bytes into RGB pixels of eight bits."""
 
 import io
+import math
+import re
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -9,10 +12,32 @@ from multinode.errors import InputError, JobError
 from multinode.formats.images.catalog import Images
 
 BACKGROUND = (128, 128, 128)  # behind what is transparent; both black and white shapes show on it
+DIM = 2**14  # 16-bit values that all stay below this may be those of a sensor with 8 to 14 bits
 
 
 class Broken(InputError):
     """One image cannot be used, and trying again will not help."""
+
+
+class Unclear(Broken):
+    """Its values need --pixel_range."""
+
+
+class Scale(NamedTuple):
+    """How values of more than eight bits become bytes."""
+
+    range: tuple[float, float] | None = None  # the values of black and of white
+    legacy: bool = False  # whether 16-bit values are taken to fill their range, however small they are
+
+
+def parse_range(text: str) -> tuple[float, float]:
+    try:
+        black, white = map(float, text.split(","))
+    except ValueError:
+        black = white = math.nan
+    if not -math.inf < black < white < math.inf:
+        raise InputError(f"--pixel_range={text}: expected the values of black and of white, as in 0,4095")
+    return black, white
 
 
 def read(images: Images, index: int) -> bytes:
@@ -24,36 +49,80 @@ def read(images: Images, index: int) -> bytes:
         raise JobError(f"cannot read {images.where(index)}: {error.strerror}") from None
 
 
-def load(images: Images, index: int) -> Image.Image:
+def load(images: Images, index: int, scale: Scale) -> Image.Image:
     data = read(images, index)
     try:
-        return decode(data)
+        return decode(data, scale)
     except MemoryError:
         raise
+    except Unclear as error:
+        raise Unclear(f"{images.where(index)} {error}") from None
     except UnidentifiedImageError:
-        raise Broken(f"{images.where(index)} is not a readable image: its format is unknown") from None
+        why = "its format is unknown" if data else "it is empty"
+        raise Broken(f"{images.where(index)} is not a readable image: {why}") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         raise Broken(f"{images.where(index)} is not a readable image: {error}") from None
 
 
-def decode(data: bytes) -> Image.Image:
+def decode(data: bytes, scale: Scale) -> Image.Image:
     image: Image.Image = Image.open(io.BytesIO(data))
-    image.load()
-    ImageOps.exif_transpose(image, in_place=True)
+    deep_colour = (scale.range or not scale.legacy) and has_deep_colour(image)
+    upright(image)
     # convert() would clip these to black and white.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = Image.fromarray(as_bytes(np.asarray(image).astype(np.uint16), scale))
     elif image.mode in ("I", "F"):
-        image = from_unit_range(np.asarray(image))
+        image = Image.fromarray(as_bytes(np.asarray(image), scale))
+    elif deep_colour:
+        values = np.asarray(image).astype(np.uint16) << 8
+        if scale.range or values[..., :3].max() < DIM:
+            image.frombytes(as_bytes(values | low_bytes(data), scale).tobytes())
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def from_unit_range(values: np.ndarray) -> Image.Image:
-    if values.dtype.kind != "f" or not (values.min() >= 0 and values.max() <= 1):
-        raise ValueError(
-            f"it has {values.dtype.name} values from {values.min():g} to {values.max():g}, so it is "
-            "unclear which is white. Save it with 8 or 16 bits, or as floats from 0 to 1"
-        )
-    return Image.fromarray((values * 255).round().astype(np.uint8))
+def upright(image: Image.Image) -> Image.Image:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def as_bytes(values: np.ndarray, scale: Scale) -> np.ndarray:
+    colours = values[..., :3] if values.ndim == 3 else values
+    least, most = colours.min(), colours.max()
+    if np.isnan(most):
+        raise ValueError("some of its values are NaN")
+    if scale.range:
+        black, white = scale.range
+        return (((values - np.float64(black)) / (white - black)).clip(0, 1) * 255).round().astype(np.uint8)
+    if values.dtype == np.uint16 and (scale.legacy or not 0 < most < DIM):
+        return (values >> 8).astype(np.uint8)
+    if values.dtype.kind == "f" and least >= 0 and most <= 1:
+        return (values * 255).round().astype(np.uint8)
+    raise Unclear(
+        f"has {values.dtype.name} values from {least:g} to {most:g}, so it is unclear which is white. Give "
+        "the values of black and of white, as in --pixel_range=0,4095 for 12 bits or 0,65535 for 16"
+    )
+
+
+def has_deep_colour(image: Any) -> bool:
+    """Pillow keeps only the high byte of a colour's 16 bits. It tells of that only until it has loaded."""
+    if len(image.getbands()) == 1:
+        return False
+    if image.format == "TIFF" and 16 in image.tag_v2.get(258, ()) and image.tag_v2.get(284) == 2:
+        raise ValueError("it has a plane of 16 bits for each colour. Save it with the colours interleaved")
+    return image.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in image.tile)
+
+
+def low_bytes(data: bytes) -> np.ndarray:
+    """Told that the bytes come in the other order, Pillow keeps the low one. It has no call for that."""
+
+    def swapped(layout: Any) -> Any:
+        if isinstance(layout, tuple):
+            return swapped(layout[0]), *layout[1:]
+        return re.sub(";16[BLN]", lambda order: ";16L" if order[0] == ";16B" else ";16B", layout)
+
+    image: Any = Image.open(io.BytesIO(data))
+    image.tile = [tuple.__new__(type(tile), (*tile[:3], swapped(tile[3]))) for tile in image.tile]
+    return np.asarray(upright(image))

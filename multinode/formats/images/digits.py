@@ -16,7 +16,7 @@ class Digits:
     """A store of grey pixels."""
 
     def __init__(self, pixels: np.ndarray) -> None:
-        self.pixels = pixels
+        self.pixels, self.identities = pixels, np.arange(len(pixels))
 
     def __len__(self) -> int:
         return len(self.pixels)

@@ -6,12 +6,12 @@ from pathlib import Path
 from PIL import Image
 
 from multinode.errors import InputError
-from multinode.formats import cache, listing
-from multinode.formats.images.catalog import Catalog, Files, Group, read_index, write_index
+from multinode.formats import cache, listing, splits
+from multinode.formats.images.catalog import Catalog, Files, Group, Images, read_index, some, write_index
 from multinode.formats.splits import SPLIT_OF_WORD
 
 
-def read(root: Path) -> Catalog:
+def read(root: Path, class_folder: str | None) -> Catalog:
     index = cache.place([], f"listing of {root.absolute()}")
     found = read_index(index) if index.exists() else None
     # Adding, removing or renaming a file changes the date of its folder, so no file need be looked at.
@@ -21,18 +21,63 @@ def read(root: Path) -> Catalog:
     about, names, group_of = found
 
     tops = [name for name in about["folders"] if name and "/" not in name]
-    splits = {SPLIT_OF_WORD.get(name.lower()) for name in tops}
     # "train" may be a class, so folders count as splits only if all have the names of splits.
-    has_splits = bool(splits) and None not in splits
-    groups = [group_in(name.split("/"), has_splits) for name in about["filled"]]
+    depth = int(bool(tops) and all(name.lower() in SPLIT_OF_WORD for name in tops))
+    paths = [Path(name) for name in about["filled"]]
+    groups = (
+        as_told(paths, depth, class_folder) if class_folder else [as_usual(path, depth) for path in paths]
+    )
+
+    notes, holding = [], {str(folder) for path in paths for folder in (path, *path.parents)}
+    if empty := [name for name in about["folders"] if name and name not in holding]:
+        notes.append(f"Folders with no image: {some(empty)}.")
+    if inner := [str(path) for path in paths if len(path.parts) > depth + 1 and not class_folder]:
+        notes.append(f"Folders that count as the class above them (see --class_folder): {some(inner)}.")
     others = [root / name for name in about["others"]]
-    return Catalog(root, Files(root, names), group_of, groups, others, has_columns=False)
+    return Catalog(root, Files(root, names), group_of, groups, others, has_columns=False, notes=notes)
 
 
-def group_in(parts: list[str], has_splits: bool) -> Group:
-    if not has_splits:
-        return Group("train", parts[0] or None)
-    return Group(SPLIT_OF_WORD.get(parts[0].lower()), parts[1] if len(parts) > 1 else None)
+def as_usual(path: Path, depth: int) -> Group:
+    """CLASS/, or at a depth of 1 SPLIT/CLASS/."""
+    split = SPLIT_OF_WORD.get("".join(path.parts[:1]).lower()) if depth else "train"
+    inside = path.parts[depth:]
+    return Group(split, inside[0] if inside else None, "/".join(inside))
+
+
+def as_told(paths: list[Path], depth: int, class_folder: str) -> list[Group]:
+    """Once the class is known, any other folder of a path may name the split."""
+    labels, rests = [], []
+    for path in paths:
+        parts = list(path.parts)
+        labels.append(parts.pop(depth if class_folder == "first" else -1) if parts[depth:] else None)
+        rests.append(Path(*parts))
+    named = splits.of_folders(rests)
+    return [Group(named[rest], label) for rest, label in zip(rests, labels, strict=True)]
+
+
+def doubts(catalog: Catalog, train: Images) -> list[str]:
+    """The folders that we take for classes may be splits or sources, and may have splits inside them."""
+    paths = [Path(group.folder) for group in catalog.groups_of(train.numbers) if group.folder]
+    held = [path for path, split in splits.of_folders(paths).items() if split in ("val", "test")]
+    classes_above: dict[str, set[str]] = {}
+    for path in paths:
+        if len(path.parts) > 1:
+            classes_above.setdefault(path.name, set()).add(path.parts[0])
+    repeated = [name for name, classes in classes_above.items() if len(classes) > 1]
+    if held:
+        why = f"the folder {held[0]} may be meant to be held out"
+    elif len(repeated) > 1:
+        why = f"the folders {some(repeated)} come in several others"
+    else:
+        return []
+    outer, inner = (some(sorted({path.parts[place] for path in paths})) for place in (0, -1))
+    choice = f"If the classes are {outer}, pass --class_folder=first. "
+    choice += f"If they are {inner}, pass --class_folder=last. " if inner != outer else ""
+    return [f"In {catalog.path}, {why}. {choice}Or name the splits' folders with --data and --val_data."]
+
+
+def image_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN)
 
 
 def changed(folder: Path) -> int | None:
@@ -41,7 +86,7 @@ def changed(folder: Path) -> int | None:
 
 def write_listing(root: Path, index: Path) -> None:
     """The order is that of listing.find_files(), which would ask the file system about every single file."""
-    suffixes = tuple(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN)
+    suffixes = image_suffixes()
     folders: dict[str, int | None] = {}
     filled: dict[str, int] = {}  # the folders that have images, numbered
     names, group_of, others = [], [], []

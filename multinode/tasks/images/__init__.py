@@ -6,22 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from multinode.errors import InputError
-from multinode.formats import images, sources
-from multinode.formats.images import digits
-from multinode.formats.images.catalog import Catalog, Columns, Images
+from multinode.errors import InputError, JobError
+from multinode.formats import images
+from multinode.formats.images import decoding, digits, division
+from multinode.formats.images.catalog import Catalog, Images
+from multinode.formats.images.reading import NO_SPLIT, Reading
 from multinode.tasks import Task, flag
 from multinode.tasks.blocks import in_stages
 from multinode.tasks.images import mixing, samples, transforms
 from multinode.tasks.images.timm_models import TimmModel
 from multinode.tasks.loading import overridden
 
-HELD_OUT = 5  # every fifth image validates, unless the data has a split for that
 SIZE = 32  # of the small network's images
 
 
@@ -30,6 +29,12 @@ class ImagesTask(Task):
     val_data: Path | None = flag(None, "images to validate on, in any of those forms")
     image_field: str | None = flag(None, "the column with the image or its path, if it has no usual name")
     label_field: str | None = flag(None, "the column with the label, if it has no usual name")
+    split_field: str | None = flag(None, "the column with the split, if it is not `split`; or none")
+    class_folder: Literal["first", "last"] | None = flag(
+        None, "which folder of an image's path is its class, where that is unclear"
+    )
+    pixel_range: str | None = flag(None, "black and white in images of more than 8 bits, as in 0,4095")
+    legacy_images: bool = flag(False, "read the images as version 0.3 did; its runs have this set")
     model: str | None = flag(None, "a timm name, a name on the Hub or a folder; by default a small network")
     weights: Literal["random", "pretrained"] = flag("random", "what --model starts from")
     image_size: int | None = flag(
@@ -58,6 +63,8 @@ class ImagesTask(Task):
             self.refuse(["width"], "without --model")
         if self.augmentation == "none":
             self.refuse(["min_crop"], "with --augment")
+        if self.pixel_range:
+            decoding.parse_range(self.pixel_range)
 
     def refuse(self, names: list[str], condition: str) -> None:
         for name in names:
@@ -83,17 +90,32 @@ class ImagesTask(Task):
 
     @functools.cached_property
     def catalogs(self) -> tuple[Catalog, Catalog | None]:
-        columns = Columns(self.image_field, self.label_field)
         if not self.data:
-            self.refuse(["val_data", "image_field", "label_field"], "with --data")
+            self.refuse(["val_data", "pixel_range", *Reading._fields[:-1]], "with --data")
             return digits.read(), None
-        if not (catalog := images.find(self.data, columns)).has_columns:
-            self.refuse(["image_field", "label_field"], "to a table or to shards")
-        return catalog, images.find(self.val_data, columns) if self.val_data else None
+        reading = Reading(*(getattr(self, name) for name in Reading._fields))
+        found = [images.find(path, reading) for path in (self.data, self.val_data) if path]
+        images.refuse_idle_flags(reading, found)
+        return found[0], found[1] if self.val_data else None
 
     @functools.cached_property
     def splits(self) -> tuple[Images, Images]:
-        return images.divide(*self.catalogs)
+        """As the data have them, so there may be no images to validate on."""
+        train, val = division.divide(*self.catalogs, self.legacy_images)
+        if self.timm_model and not self.legacy_images and (order := self.timm_model.order_of(train.classes)):
+            return train.with_classes(order), val.with_classes(order)
+        return train, val
+
+    @functools.cached_property
+    def final_splits(self) -> tuple[Images, Images]:
+        train, val = self.splits
+        # The digits keep the split that the manual's figures were measured on.
+        return (train, val) if len(val) else division.hold_out(train, self.legacy_images or not self.data)
+
+    @property
+    def pixel_scale(self) -> decoding.Scale:
+        given = decoding.parse_range(self.pixel_range) if self.pixel_range else None
+        return decoding.Scale(given, self.legacy_images)
 
     def prepare(self) -> None:
         """List the images and fetch the weights, so that the other ranks find both in the caches."""
@@ -102,7 +124,8 @@ class ImagesTask(Task):
         if overridden(self, "datasets"):
             self.datasets()
         else:
-            samples.refuse_many_broken(self.splits)
+            for split in self.splits:
+                samples.refuse_many_broken(split, self.pixel_scale)
 
     def transform(self, augmentation: str) -> transforms.Transform:
         if self.timm_model:
@@ -111,17 +134,22 @@ class ImagesTask(Task):
         return transforms.of_small_network(size, augmentation, self.min_crop)
 
     def datasets(self) -> tuple[Any, Any]:
-        train, val = self.splits
+        train, val = self.final_splits
         if not len(val):
-            validates = np.arange(len(train)) % HELD_OUT == 0
-            train, val = train.take(~validates), train.take(validates)
-        training: Any = samples.Training(train, self.transform(self.augmentation))
+            raise InputError(
+                f"--data: the {len(train.classes):,} classes of {self.data} have too few images to hold any "
+                "out. Pass --val_data, or name another column of labels with --label_field."
+            )
+        training: Any = samples.Training(train, self.pixel_scale, self.transform(self.augmentation))
         if self.mixes_pairs:
             training = mixing.ToMix(training, self.mixup, self.cutmix)
-        return training, samples.Pictures(val, self.transform("none"))
+        return training, samples.Pictures(val, self.pixel_scale, self.transform("none"))
 
     def dataset_to_predict(self, data: Path) -> Any:
-        return samples.Pictures(images.find(data, Columns(self.image_field)).whole(), self.transform("none"))
+        catalog = images.find(data, Reading(self.image_field, split_field=NO_SPLIT))
+        samples.refuse_many_broken(catalog.whole(), self.pixel_scale, share=0.5)
+        others = catalog.describe_others()
+        return samples.Pictures(catalog.whole(), self.pixel_scale, self.transform("none"), others)
 
     def collate(self, samples: list[Any]) -> Any:
         if isinstance(samples[0], mixing.Sample):
@@ -147,14 +175,11 @@ class ImagesTask(Task):
             lines.append(self.timm_model.describe(self.class_names(), self.loads_weights))
         if not (self.data and self.classes()):
             return lines
-        classes, used = self.class_names(), sum(map(len, self.splits))
-        names = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else ".")
-        lines.append(f"{used:,} images of {len(classes):,} classes: {names}")
-        catalogs = list(filter(None, self.catalogs))
-        if others := [file for catalog in catalogs for file in catalog.others]:
-            lines.append(f"  Leaving out {sources.listed(others)}: no image.")
-        if unused := sum(len(catalog.store) for catalog in catalogs) - used:
-            lines.append(f"  Leaving out {unused:,} images outside the training and the validation split.")
+        lines += division.describe(*self.catalogs, *self.final_splits)
+        if self.legacy_images:
+            lines.append("  This run keeps the split, the classes and the pixels that version 0.3 gave it.")
+            doubts = division.doubts(*self.catalogs, self.splits[0])
+            lines += [f"  Warning: a new run would stop here. {doubt}" for doubt in doubts]
         return lines
 
     def reads_differently(self, stored: dict[str, Any]) -> str | None:
@@ -198,6 +223,10 @@ class ImagesTask(Task):
     def predict(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Any]:
         pictures, labels = batch
         probabilities, broken = model(pictures).float().softmax(1), labels == samples.BROKEN
+        if not probabilities[~broken].isfinite().all():  # argmax() would take NaN for the first class
+            raise JobError(
+                "the model's outputs are not finite. If the run diverged, take an earlier checkpoint."
+            )
         classes = self.class_names()
         best = zip(probabilities.argmax(1).tolist(), broken.tolist(), strict=True)
         return {

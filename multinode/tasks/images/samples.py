@@ -1,7 +1,7 @@
 """Datasets that decode an image when it is asked for, and what they do with a broken one."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,11 @@ TRIED = 100  # so many images are decoded before training, and drawn at most in 
 class Pictures:
     """To validate or to predict. A broken image counts in no score."""
 
-    def __init__(self, images: Images, transform: Transform) -> None:
-        self.images, self.transform = images, transform
+    def __init__(
+        self, images: Images, scale: decoding.Scale, transform: Transform, left_out_files: Sequence[str] = ()
+    ) -> None:
+        self.images, self.scale, self.transform = images, scale, transform
+        self.left_out_files = left_out_files  # sentences, which `multinode predict` prints
         self.ids = Lookup(images.store.name, images.numbers)
         self.warned: set[str] = set()
 
@@ -40,7 +43,7 @@ class Pictures:
             return LeftOut((self.transform(Image.new("RGB", (8, 8))), BROKEN))
 
     def sample(self, index: int) -> tuple[Tensor, int]:
-        return self.transform(decoding.load(self.images, index)), int(self.images.labels[index])
+        return self.transform(decoding.load(self.images, index, self.scale)), int(self.images.labels[index])
 
     def warn(self, words: str) -> None:
         if words not in self.warned:
@@ -85,16 +88,15 @@ def files_of(train: Images, val: Images) -> Sequence[Path]:
     return Lookup(file, range(len(train) + len(val)))
 
 
-def refuse_many_broken(splits: Iterable[Images]) -> None:
-    """A few broken images are usual, but more than a tenth mean that something else is wrong."""
-    for images in splits:
-        chosen, problems = evenly_spread(len(images), TRIED), []
-        for index in chosen:
-            try:
-                decoding.load(images, index)
-            except decoding.Broken as problem:
-                problems.append(problem)
-        if len(problems) > len(chosen) / 10:
-            raise InputError(
-                f"{problems[0]}. Of {len(chosen)} images that were tried, {len(problems)} failed."
-            )
+def refuse_many_broken(images: Images, scale: decoding.Scale, share: float = 0.1) -> None:
+    """A few broken images are usual, but more than this share mean that something else is wrong."""
+    chosen, problems = evenly_spread(len(images), TRIED), []
+    for index in chosen:
+        try:
+            decoding.load(images, index, scale)
+        except decoding.Broken as problem:
+            if isinstance(problem, decoding.Unclear) and not scale.legacy:
+                raise InputError(f"{problem}.") from None
+            problems.append(problem)
+    if len(problems) > share * len(chosen):
+        raise InputError(f"{problems[0]}. Of {len(chosen)} images that were tried, {len(problems)} failed.")

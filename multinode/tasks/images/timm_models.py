@@ -73,14 +73,19 @@ class TimmModel:
         model.register_forward_pre_hook(functools.partial(normalize, layout))
         return model
 
-    def knows(self, classes: list[str]) -> bool:
-        """Whether the pretrained head has these classes, by their names or as numbers."""
+    def order_of(self, classes: list[str]) -> list[str]:
+        """The order of the pretrained head, if that has these classes by their names or as numbers."""
         from timm.data import ImageNetInfo, infer_imagenet_subset
 
         names = self.config.get("label_names")
         if not names and (subset := infer_imagenet_subset(self.settings)):
             names = ImageNetInfo(subset).label_names()
-        return classes in (names, [str(label) for label in range(self.settings.get("num_classes", 0))])
+        # The names come first, since they may be numbers in another order.
+        orders = (list(names or []), [str(label) for label in range(self.settings.get("num_classes", 0))])
+        return next((order for order in orders if sorted(order) == sorted(classes)), [])
+
+    def knows(self, classes: list[str]) -> bool:
+        return self.order_of(classes) == classes
 
     def describe(self, classes: list[str], pretrained: bool) -> str:
         head = "their own head" if self.knows(classes) else f"a new head for {len(classes):,} classes"
