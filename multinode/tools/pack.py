@@ -30,6 +30,27 @@ BATCH_BYTES = 2**27  # of an Arrow record batch; opening a shard reads the heade
 STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)  # which would end Python with no cleaning up
 
 
+@contextlib.contextmanager
+def exiting_on(numbers: Iterable[signal.Signals]) -> Iterator[None]:
+    """Turn these signals into an exception, so that `finally` runs. Under nohup, HUP stays ignored."""
+    deadly = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+
+    def handle_with(handler: Any) -> None:
+        for number in deadly:
+            signal.signal(number, handler)
+
+    def leave(number: int, frame: Any) -> None:
+        handle_with(signal.SIG_IGN)  # Slurm sends TERM twice
+        sys.exit(128 + number)
+
+    handle_with(leave)
+    try:
+        yield
+    finally:
+        handle_with(signal.SIG_DFL)
+
+
+@exiting_on(STOPS)
 def main(
     data: Path, out: Path, image_field: str | None, label_field: str | None, shard_mb: float, **flags: Any
 ) -> None:
@@ -56,7 +77,7 @@ def main(
     schema = datasets.Features(image=datasets.Image(), label=label).arrow_schema
 
     place, empty = out.resolve(), 0
-    with writing(out), exiting_on(STOPS), hidden_beside(place) as hidden:
+    with writing(out), hidden_beside(place) as hidden:
         (folder := hidden / "shards").mkdir()
         for name, split in splits.items():
             empty += write_shards(rows_of(split, name), schema, folder / name, int(shard_mb * 2**20))
@@ -82,26 +103,6 @@ def main(
         print(f"{empty:,} images are empty or could not be read, and are broken in the copy too.")
     if not public:
         print("Only you can read the copy, since not everyone can read the originals.")
-
-
-@contextlib.contextmanager
-def exiting_on(numbers: Iterable[signal.Signals]) -> Iterator[None]:
-    """Turn these signals into an exception, so that `finally` runs. Under nohup, HUP stays ignored."""
-    deadly = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-
-    def handle_with(handler: Any) -> None:
-        for number in deadly:
-            signal.signal(number, handler)
-
-    def leave(number: int, frame: Any) -> None:
-        handle_with(signal.SIG_IGN)  # Slurm sends TERM twice
-        sys.exit(128 + number)
-
-    handle_with(leave)
-    try:
-        yield
-    finally:
-        handle_with(signal.SIG_DFL)
 
 
 @contextlib.contextmanager

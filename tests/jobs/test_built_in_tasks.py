@@ -98,7 +98,7 @@ def test_folders_of_splits_with_transparent_and_float_pictures(tmp_path):
     assert shades == [[0, 128], [128, 255], [0, 128]]
 
     shape("F", 900.0, (0, 0, 4, 4)).save(tmp_path / "Train/bar/kelvin.tif")
-    with pytest.raises(InputError, match="kelvin.tif .* has float32 values from 0 to 900"):
+    with pytest.raises(InputError, match="kelvin.tif has float32 values from 0 to 900"):
         ImagesTask(data=tmp_path).prepare()
 
 

@@ -11,6 +11,7 @@ import torch
 from harness import ROOT, SUPPORT, Forked, beyond, column, rows, words
 from pictures import CLASSES
 from PIL import Image
+from safetensors.torch import save_file
 
 from multinode import InputError
 from multinode.recipe.flags import precedence
@@ -109,8 +110,10 @@ def test_timm_loads_the_export_and_scores_as_the_run_did(timm, train, run, pets,
 def test_a_pretrained_head_keeps_its_classes_in_its_own_order(timm, tmp_path, names):
     order = names or [str(number) for number in range(11)]
     model = timm.create_model("test_vit", num_classes=len(order))
-    config = {"num_classes": len(order)} | ({"label_names": names} if names else {})
-    timm.models._hub.save_for_hf(model, tmp_path / "model", config, safe_serialization=True)
+    config = {"architecture": "test_vit", "num_classes": len(order), "pretrained_cfg": model.pretrained_cfg}
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps(config | {"label_names": names}))
+    save_file(model.state_dict(), tmp_path / "model/model.safetensors")
     data = pictures.write_shades(tmp_path / "data", [f"{name}/{n}.png" for name in order for n in range(2)])
     (data / "a.csv").write_text("path,label\n" + "".join(f"{name}/0.png,{name}\n" for name in order))
     flags = {"model": str(tmp_path / "model"), "weights": "pretrained"}

@@ -5,7 +5,7 @@ import tarfile
 import zlib
 
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 CLASSES = ["ant", "bee", "cat", "dog", "eel", "fox"]
 
@@ -99,3 +99,18 @@ def write_deep_png(path, values):
     path.write_bytes(
         b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
     )
+
+
+def write_tiff(path, values, planes=False, compressed=False):
+    """With the values' own type and byte order, and one strip for each plane."""
+    order, (height, width, bands) = ">" if values.dtype.byteorder == ">" else "<", values.shape
+    strips = [part.tobytes() for part in (values.transpose(2, 0, 1) if planes else [values])]
+    strips = [zlib.compress(strip) if compressed else strip for strip in strips]
+    sizes = list(map(len, strips))
+    tags = TiffImagePlugin.ImageFileDirectory_v2(prefix=b"MM" if order == ">" else b"II")
+    tags.update({256: width, 257: height, 258: (8 * values.itemsize,) * bands, 259: 8 if compressed else 1})
+    tags.update({262: 2 if bands == 3 else 1, 277: bands, 278: height, 279: sizes, 284: 2 if planes else 1})
+    tags.update({273: np.cumsum([0, *sizes[:-1]]).tolist(), 339: " uif".index(values.dtype.kind)})
+    with path.open("wb") as file:
+        tags.save(file)  # it adds its own size to the strips' offsets
+        file.write(b"".join(strips))

@@ -81,6 +81,22 @@ def test_deep_pixels_need_their_range_and_then_equal_the_bytes(tmp_path, suffix,
     assert (as_bytes(found[20][0]) == expected).all() and (as_bytes(found[19][0]) == 19).all()
 
 
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize(
+    "dtype, bands, planes",
+    [("<u2", 3, False), (">u2", 3, False), ("<u2", 3, True), (">i2", 1, False), (">f4", 1, False)],
+)
+def test_a_deep_tiff_is_read_right_or_refused(tmp_path, dtype, bands, planes, compressed):
+    expected = np.random.default_rng(0).integers(256, size=(4, 4, bands))
+    pictures.write_tiff(tmp_path / "a.tif", (16 * expected).astype(dtype), planes, compressed)
+    task = ImagesTask(data=tmp_path, image_size=4, pixel_range="0,4080")
+    if planes or (compressed and bands == 1):
+        with pytest.raises(InputError, match="a.tif is not a readable image: Pillow"):
+            task.dataset_to_predict(tmp_path)
+    else:
+        assert (as_bytes(task.dataset_to_predict(tmp_path)[0][0]) == expected).all()
+
+
 def test_sixteen_bits_that_fill_their_range_need_no_flag(tmp_path):
     values = np.random.default_rng(0).integers(2**16, size=(4, 4, 3)).astype(np.uint16)
     pictures.write_deep_png(tmp_path / "a.png", values)
@@ -229,7 +245,7 @@ def test_the_plan_accounts_for_every_file_folder_and_class(tmp_path):
     for words in (
         "3 images of 3 classes: Cat (1), cat (1), dog (1)",
         "no validation image: Cat, dog",
-        "leading zeros: Cat, cat",
+        "several ways: Cat, cat",
         "7 .heic files",
         "no image: train/fox",
         "test/cat/0.png and 1 more: the test split",

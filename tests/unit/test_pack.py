@@ -48,7 +48,7 @@ def test_a_private_table_link_or_output_folder_stays_private(pets, tmp_path):
     assert packed(pets, tmp_path / "linked") == [0o700, 0o600]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_over_after_a_signal(pets, tmp_path, number):
     def stall(images, index):
         (pets / ".reading").touch()
@@ -57,6 +57,7 @@ def test_nothing_is_left_over_after_a_signal(pets, tmp_path, number):
 
     def pack_slowly():
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         decoding.read = stall
         packed(pets, out)
 

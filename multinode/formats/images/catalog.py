@@ -41,6 +41,7 @@ class Files:
 
     root: Path
     names: np.ndarray  # of bytes
+    may_repeat: bool = False  # as the paths of a table may
 
     def __len__(self) -> int:
         return len(self.names)
@@ -79,12 +80,15 @@ class Images:
         name, file = self.store.name(self.numbers[index]), self.store.file(self.numbers[index])
         return str(file) if isinstance(self.store, Files) else f"{name} in {file}"
 
-    def identities(self) -> np.ndarray:
+    def identities(self, store: Store) -> np.ndarray:
+        """Numbers by which to find them in a store. Their own will mostly do, and cost nothing."""
+        if store is self.store and not (isinstance(store, Files) and store.may_repeat):
+            return self.numbers
         return self.store.identities[self.numbers]
 
     def among(self, others: "Images") -> np.ndarray:
         """For each image, whether the others have it too."""
-        return np.isin(self.identities(), others.identities())
+        return np.isin(self.identities(others.store), others.identities(self.store))
 
     def take(self, chosen: np.ndarray) -> "Images":
         return replace(self, numbers=self.numbers[chosen], labels=self.labels[chosen])

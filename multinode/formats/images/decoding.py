@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION
 
 from multinode.errors import InputError, JobError
 from multinode.formats.images.catalog import Images
@@ -65,8 +66,12 @@ def load(images: Images, index: int, scale: Scale) -> Image.Image:
 
 
 def decode(data: bytes, scale: Scale) -> Image.Image:
-    image: Image.Image = Image.open(io.BytesIO(data))
-    deep_colour = (scale.range or not scale.legacy) and has_deep_colour(image)
+    image: Any = Image.open(io.BytesIO(data))
+    careful = scale.range or not scale.legacy
+    if careful and image.format == "TIFF":
+        refuse_garbled(image)
+    # Pillow keeps only the high byte of a colour's 16 bits, and tells of that only until it has loaded.
+    deep_colour = careful and image.format in ("PNG", "TIFF") and ";16" in str(image.tile)
     upright(image)
     # convert() would clip these to black and white.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
@@ -106,13 +111,19 @@ def as_bytes(values: np.ndarray, scale: Scale) -> np.ndarray:
     )
 
 
-def has_deep_colour(image: Any) -> bool:
-    """Pillow keeps only the high byte of a colour's 16 bits. It tells of that only until it has loaded."""
-    if len(image.getbands()) == 1:
-        return False
-    if image.format == "TIFF" and 16 in image.tag_v2.get(258, ()) and image.tag_v2.get(284) == 2:
-        raise ValueError("it has a plane of 16 bits for each colour. Save it with the colours interleaved")
-    return image.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in image.tile)
+def refuse_garbled(tiff: Any) -> None:
+    """Pillow gives wrong values for these, and no error."""
+    compressed = tiff.info["compression"] != "raw"
+    if tiff.mode in ("I", "F") and compressed and tiff.tag_v2.prefix == b"MM":
+        raise ValueError("Pillow misreads compressed big-endian numbers. Save it as little-endian")
+    if in_planes(tiff) and not compressed and 16 in tiff.tag_v2.get(BITSPERSAMPLE, ()):
+        raise ValueError("Pillow misreads colour planes of 16 bits. Save it with the colours interleaved")
+
+
+def in_planes(image: Any) -> bool:
+    return (
+        image.format == "TIFF" and len(image.getbands()) > 1 and image.tag_v2.get(PLANAR_CONFIGURATION) == 2
+    )
 
 
 def low_bytes(data: bytes) -> np.ndarray:
@@ -124,5 +135,7 @@ def low_bytes(data: bytes) -> np.ndarray:
         return re.sub(";16[BLN]", lambda order: ";16L" if order[0] == ";16B" else ";16B", layout)
 
     image: Any = Image.open(io.BytesIO(data))
+    if in_planes(image) or "LA;16" in str(image.tile):
+        raise ValueError("Pillow reads only 8 of its 16 bits. Save it as plain grey, or as interleaved RGB")
     image.tile = [tuple.__new__(type(tile), (*tile[:3], swapped(tile[3]))) for tile in image.tile]
     return np.asarray(upright(image))

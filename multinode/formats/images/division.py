@@ -1,5 +1,6 @@
 """Which images train and which validate, and the lines of the plan that account for all of them."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -67,7 +68,7 @@ def hold_out(images: Images, legacy: bool) -> tuple[Images, Images]:
     if legacy:
         validates = np.arange(len(images)) % HELD_OUT == 0
         return images.take(~validates), images.take(validates)
-    distinct = np.sort(np.unique(images.identities(), return_index=True)[1])
+    distinct = np.sort(np.unique(images.identities(images.store), return_index=True)[1])
     _, first, class_of, sizes = np.unique(
         images.labels[distinct], return_index=True, return_inverse=True, return_counts=True
     )
@@ -99,7 +100,7 @@ def describe(catalog: Catalog, val_catalog: Catalog | None, train: Images, val: 
     for words, names in {
         "with no training image": classes[trained == 0],
         "with no validation image": classes[validated == 0],
-        "whose names differ only in case, spaces or leading zeros": spelt_alike(train.classes),
+        "that may be one, spelt in several ways": spelt_alike(train.classes),
     }.items():
         if len(names):
             yield f"  Classes {words}: {some(list(names))}."
@@ -108,13 +109,16 @@ def describe(catalog: Catalog, val_catalog: Catalog | None, train: Images, val: 
         yield from (f"  {line}" for line in (*source.describe_others(), *source.notes))
         for split, reason in LEFT_OUT.items():
             images = source.split(split)
-            if (unused := ~images.among(train) & ~images.among(val)).any():
-                more = f" and {unused.sum() - 1:,} more" if unused.sum() > 1 else ""
-                yield f"  Leaving out {images.where(int(unused.argmax()))}{more}: {reason}."
+            for used in (train, val):
+                images = images.take(~images.among(used)) if len(images) else images
+            if len(images):
+                more = f" and {len(images) - 1:,} more" if len(images) > 1 else ""
+                yield f"  Leaving out {images.where(0)}{more}: {reason}."
 
 
 def spelt_alike(classes: Sequence[str]) -> list[str]:
     spellings: dict[str, list[str]] = {}
     for name in classes:
-        spellings.setdefault("".join(name.casefold().split()).lstrip("0"), []).append(name)
+        letters = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name).casefold()))
+        spellings.setdefault(letters.replace(" ", "").lstrip("0"), []).append(name)
     return [name for names in spellings.values() if len(names) > 1 for name in names]

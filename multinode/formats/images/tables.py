@@ -22,7 +22,7 @@ def read(table: Path, reading: Reading) -> Catalog:
     index = cache.cached([table.absolute()], f"images by {reading}", lambda path: write(table, reading, path))
     about, names, group_of = read_index(index)
     groups = [Group(*group) for group in about.pop("groups")]
-    return Catalog(table, Files(table.parent, names), group_of, groups, **about)
+    return Catalog(table, Files(table.parent, names, may_repeat=True), group_of, groups, **about)
 
 
 def write(table: Path, reading: Reading, index: Path) -> None:
