@@ -79,6 +79,7 @@ class LogMetrics(L.Callback):
         if not batch.last:
             return
         run, step, batches = self.run, trainer.global_step, trainer.datamodule.step
+        run.order.compare()
         values, self.loss = {"loss": self.loss, "grad_norm": trainer.strategy.grad_norm}, 0
         self.metrics.add(
             step, samples=run.global_batch_size, tokens=batches.tokens, **values, **run.logged(batches)

@@ -37,6 +37,7 @@ from multinode.recipe.planning.costs import Costs, Option, Untraceable
 from multinode.recipe.planning.plan import Facts, Plan, for_branch, make_plan, memory_advice
 from multinode.recipe.validation import Best, Validation
 from multinode.strategies.layout import Layout
+from multinode.strategies.order import LayerOrder
 from multinode.strategies.pipeline import Stage
 from multinode.tasks import Task, adapters, batchnorm
 from multinode.tasks.datasets import is_stream, size
@@ -109,8 +110,16 @@ class Run:
             else None
         )
         gathering = connect_data_ranks(task, net, plan, job)
+        self.order = LayerOrder(job)
         self.validation = Validation(
-            job, plan, self.val_batches, gathering, ema=self.ema, ema_from=self.evaluated, best=best
+            job,
+            plan,
+            self.val_batches,
+            gathering,
+            self.order,
+            ema=self.ema,
+            ema_from=self.evaluated,
+            best=best,
         )
 
         self.resume_command = continuing.command(flags, job.watchdog.rendezvous.place.launcher)
@@ -182,6 +191,8 @@ class Run:
             first_step=manifest.read(self.evaluated)["step"] if self.evaluated else 0,
         )
         self.checkpoints.guard_with(self.metrics, health)
+        gradients = self.layout.splits_model or sends_gradients_as_they_come(flags)
+        self.order.watch(self.net, self.layout, gradients, flags.sync_batchnorm, self.task.unused_parameters)
         if job.world_size > 1:
             timed = model if isinstance(model, Stage) else self.module
             Stragglers(job, timed, self.layout.place(job.rank, "pipeline"), self.layout.pipeline)
@@ -213,6 +224,7 @@ class Run:
 
     def after_step(self, step: int, batches: StepBatches, loss: Tensor, grad_norm: Tensor, lr: float) -> None:
         """Move the average, and count the step. Only a step that is logged waits for the GPU."""
+        self.order.compare()
         if self.ema:
             self.ema.update()
         values = {"loss": loss, "grad_norm": grad_norm} | self.logged(batches)
@@ -283,6 +295,14 @@ def connect_data_ranks(task: Task, net: nn.Module, plan: Plan, job: Job) -> Gath
     if isinstance(task, GlobalBatch):
         task.gather_with(gathering)
     return gathering
+
+
+def sends_gradients_as_they_come(flags: Flags) -> bool:
+    """DDP and ZeRO-1 send them in a fixed order, and Horovod pairs them by name."""
+    if flags.strategy.startswith("deepspeed"):
+        zero = deepspeed_json.for_engine(flags)[deepspeed_json.ZERO]
+        return zero["stage"] > 1 or bool(zero.get("overlap_comm"))
+    return flags.strategy in ("fsdp", "fairscale")
 
 
 def trace_options(job: Job, costs: Costs, flags: Flags, shardings: list[dict[str, Any]]) -> list[Option]:

@@ -18,6 +18,7 @@ from multinode.metrics import Means
 from multinode.recipe.flags import best
 from multinode.recipe.folder import RunFolder
 from multinode.recipe.planning.plan import Plan
+from multinode.strategies.order import LayerOrder
 from multinode.tasks.gathering import Gathering
 from multinode.tasks.hooks import ExactMetrics
 from multinode.tasks.module import PREDICTIONS
@@ -61,6 +62,7 @@ class Validation:
         plan: Plan,
         batches: Batches,
         gathering: Gathering,
+        order: LayerOrder,
         *,
         ema: Ema | None,
         ema_from: Path | None,
@@ -69,6 +71,7 @@ class Validation:
         """An evaluation reads the average from the checkpoint `ema_from`."""
         self.job, self.task, self.batches, self.gathering = job, plan.settings.task, batches, gathering
         self.limit, self.ema, self.ema_from, self.best = plan.flags.eval_samples, ema, ema_from, best
+        self.order = order
         self.counts_here = job.rank % plan.layout.tensor == 0  # a tensor group's ranks have the same samples
         self.prefixes = ["val_", "val_ema_"] if ema else ["val_"]
         self.is_best = False  # by --keep_best
@@ -110,6 +113,7 @@ class Validation:
     def result(self) -> dict[str, float]:
         """Over all ranks, as val_loss and so on."""
         self.close()
+        self.order.compare()
         row: dict[str, float] = {}
         for prefix, (means, exact) in self.scores.items():
             row |= {prefix + name.removeprefix("val_"): value for name, value in means.compute().items()}

@@ -44,14 +44,12 @@ def refuse_torchs_own(net: nn.Module) -> None:
 def synchronize(net: nn.Module, group: Any, may_branch: bool) -> None:
     """`group` has the data ranks. With `may_branch`, they may run different parts of the model."""
     # DDP then sends its gradients at other moments on each rank, so they need to be in another group.
-    group, checks = (dist.new_group(), dist.new_group(backend="gloo")) if may_branch else (group, None)
+    group = dist.new_group() if may_branch else group
 
     @torch.compiler.disable
-    def forward(name: str, layer: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def forward(layer: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not layer.training:  # it is frozen, or this is a validation
             return own(*args, **kwargs)
-        if checks:
-            refuse_other_layer(name, checks)
         with OverAllRanks(group):
             return own(*args, **kwargs)
 
@@ -59,18 +57,7 @@ def synchronize(net: nn.Module, group: Any, may_branch: bool) -> None:
         if isinstance(layer, torch.jit.ScriptModule):
             raise InputError(f"the BatchNorm layer {name} is TorchScript, and cannot be changed. {WAY_OUT}")
         # Unlike a closure, a partial follows its layer through deepcopy().
-        layer.forward = functools.partial(forward, name, layer, layer.forward)
-
-
-def refuse_other_layer(name: str, group: Any) -> None:
-    """Two layers of the same width would silently mix their statistics."""
-    names = [name] * group.size()
-    dist.all_gather_object(names, name, group)
-    if others := set(names) - {name}:
-        raise InputError(
-            f"the ranks take different branches, and have reached the BatchNorm layers {name} and "
-            f"{min(others)}. {WAY_OUT}"
-        )
+        layer.forward = functools.partial(forward, layer, layer.forward)
 
 
 class OverAllRanks(TorchFunctionMode):

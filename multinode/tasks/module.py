@@ -20,6 +20,7 @@ from multinode.errors import InputError
 from multinode.tasks import Task, adapters, batchnorm, hooks, weights
 from multinode.tasks.blocks import are_alike
 from multinode.tasks.loading import blame, where
+from multinode.tasks.unused import UnusedCheck
 
 PREDICTIONS = "predictions of ExactMetrics"  # a key among a validation batch's values
 # The names that a line of metrics has already.
@@ -51,7 +52,7 @@ class TaskModule(nn.Module):
         self.base_checksum = 0  # of the frozen weights, also known by then
         with blame(type(task)):
             self.blocks = list(task.blocks(net))
-        self.trained_tensors = sum(weight.requires_grad for weight in net.parameters())
+        self.refuse_unused = UnusedCheck(task, net)
         # Among several ranks, a parameter that is first left out after hours would still hang the job.
         self.passes_to_check = math.inf if dist.is_initialized() and dist.get_world_size() > 1 else 4
         if activation_checkpointing and not self.blocks:
@@ -129,24 +130,6 @@ class TaskModule(nn.Module):
         if isinstance(self.task, hooks.ExactMetrics):
             values[PREDICTIONS] = tuple(map(plain, self.task.predictions(self.net, batch)))
         return values
-
-    def refuse_unused(self, loss: Tensor) -> None:
-        """Some strategies hang on a parameter with no gradient, and others still apply weight decay to it."""
-        nodes, waiting = set(), [loss.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) and node not in nodes:
-                nodes.add(node)
-                waiting += [before for before, _ in node.next_functions]
-        used = {node.variable for node in nodes if hasattr(node, "variable")}
-        # The reentrant kind of checkpoint hides what is inside it.
-        if len(used) < self.trained_tensors and not any("Checkpoint" in node.name() for node in nodes):
-            unused = [name for name, w in self.net.named_parameters() if w.requires_grad and w not in used]
-            # FSDP has put its shards back by now, so under it the names cannot be told.
-            known = f" ({', '.join(unused[:4])})" if len(unused) == self.trained_tensors - len(used) else ""
-            raise InputError(
-                f"{where(self.task.loss)}: the loss does not depend on {self.trained_tensors - len(used)} of "
-                f"the parameters{known}. Freeze them, or set unused_parameters = True in the task."
-            )
 
     def cast_frozen(self) -> None:
         adapters.cast_frozen(self.net, self.dtype if self.precision == "bf16" else None)
