@@ -236,3 +236,16 @@ def test_only_bf16_gives_shared_heads_to_the_attention_kernel(monkeypatch, dtype
     model.set_attn_implementation("eager")
     assert seen == [heads] * 2
     assert dtype == torch.bfloat16 or torch.allclose(logits, model(ids).logits, atol=1e-5)
+
+
+def test_a_model_with_shared_heads_generates_what_eager_attention_does():
+    """The fault that this guards against shows only under transformers 4."""
+    model, ids = random_model().eval(), torch.arange(9)[None]
+
+    def generate():
+        options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(model.generate(ids, do_sample=False, **options).logits)
+
+    logits = generate()
+    model.set_attn_implementation("eager")
+    assert torch.allclose(logits, generate(), atol=1e-5)
