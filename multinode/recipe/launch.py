@@ -1,6 +1,5 @@
 """All that happens before torch is imported: read the flags, start the ranks, and hold the roll call."""
 
-import gc
 import io
 import os
 import re
@@ -30,8 +29,8 @@ ADVICE = {
     "memory": "Out of memory. These help, and leave the curve as it is: a smaller --batch_size with the same "
     "--global_batch_size, --activation_checkpointing, and --strategy=fsdp or deepspeed_stage_3_offload.",
     "unused": "Some parameters got no gradient. Freeze them, or set unused_parameters = True in the task.",
-    "branches": "If the model takes different branches on different ranks, their collectives do not match: "
-    "use --strategy=ddp, with unused_parameters = True in the task, and --sync_batchnorm=false.",
+    "branches": "If the ranks run different layers, or the same in another order, their collectives do not "
+    "match: use --strategy=ddp, with unused_parameters = True in the task, and --sync_batchnorm=false.",
 }
 
 
@@ -55,8 +54,6 @@ class Launch:
         from multinode.cluster.job import Job
         from multinode.cluster.start import devices
 
-        gc.freeze()  # what the imports have made stays to the end, so no collection need look at it
-        gc.enable()
         devices.keep_freed_memory()
         # Horovod has its own NCCL communicator, and two on one GPU can deadlock.
         backend = "gloo" if strategies.family(self.flags.strategy) == "horovod" else None
@@ -74,7 +71,6 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], Settings] |
     """Return once every rank has arrived, with the same flags. A wrong launch exits here."""
     words = sys.argv[1:] if argv is None else argv
     signals.install()
-    gc.disable()  # until connect(): collections take an eighth of the time of importing torch
     if isinstance(sys.stdout, io.TextIOWrapper):  # the plan shows a sample, which a locale may not encode
         sys.stdout.reconfigure(errors="backslashreplace")
     place = joining.find_place(lambda: identity(words))

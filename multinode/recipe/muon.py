@@ -20,8 +20,10 @@ CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 def make_muon(flags: Flags, task: Task, net: nn.Module) -> Muon:
     dtype = torch.bfloat16 if flags.precision == "bf16" else torch.float32  # GPUs that take fp16 lack bf16
-    # FairScale gives each rank's optimizer other weights.
-    replicated = flags.strategy != "fairscale" and dist.is_initialized() and dist.get_world_size() > 1
+    # FairScale gives each rank's optimizer other weights. Under Horovod, torch's group is on gloo, and it is
+    # quicker to compute all updates on every GPU than to send them through the CPUs.
+    shares_work = flags.strategy not in ("fairscale", "horovod")
+    replicated = shares_work and dist.is_initialized() and dist.get_world_size() > 1
     betas = flags.beta1, flags.beta2
     return Muon(split_groups(flags, task, net), flags.lr, betas, flags.eps, dtype, replicated)
 

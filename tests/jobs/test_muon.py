@@ -4,7 +4,7 @@ import re
 
 import bare
 import pytest
-from harness import SCRIPTS, TASKS, beyond, sample
+from harness import SCRIPTS, TASKS, beyond, only
 
 AGAIN = {"resume": True, "accelerator": "cpu"}
 CASES = [(script, strategy) for script in SCRIPTS for strategy in ("ddp", "fsdp", "fairscale", "horovod")]
@@ -19,12 +19,12 @@ def orthogonalized(log):
     return sum(map(int, re.findall(r"orthogonalized (\d+)", log)))
 
 
-@pytest.mark.parametrize("script, strategy", sample(CASES, lambda *case: case == ("vanilla", "fsdp")))
+@pytest.mark.parametrize("script, strategy", only([("vanilla", "fsdp")], CASES))
 def test_three_ranks_share_the_matrices_and_stay_on_the_curve(train, muon, run, script, strategy):
     """No matrix has rows that divide by 3 but qkv, and there are only two of each shape."""
     log = train(script, 3, muon, task=TASKS / "orthogonalizing.py", strategy=strategy, stop_after=3).ok().log
     assert "Muon trains 8 matrices with 24,576 parameters" in log
-    assert orthogonalized(log) == 8 * 3
+    assert orthogonalized(log) == 8 * 3 * (3 if strategy == "horovod" else 1)  # whose ranks share no work
     other = "lightning" if script == "vanilla" else "vanilla"
     log = train(other, 2, AGAIN, strategy="ddp" if strategy == "fsdp" else "fsdp").ok().log
     assert orthogonalized(log) == 8 * 5
