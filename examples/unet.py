@@ -7,6 +7,7 @@ Each of the file's two arrays is samples x height x width, or samples x channels
 --data, it learns Poisson's equation from fields that it makes up.
 """
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ import numpy as np
 import torch
 import torchmetrics
 from torch import Tensor, nn
-from torch.utils.data import get_worker_info
 
 from multinode import ExactMetrics, InputError, Task, flag
 
@@ -31,20 +31,18 @@ class Fields:
 
     def __init__(self, path: Path, names: list[str], rows: range) -> None:
         self.path, self.names, self.ids = path, names, rows  # `multinode predict` writes the ids
-        self.file: h5py.File | None = None
+
+    @cached_property
+    def file(self) -> h5py.File:
+        return open_file(self.path)  # at the first sample, so that each loader worker opens its own
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, index: int) -> list[Tensor]:
-        file = self.file or open_file(self.path)
-        fields = [torch.from_numpy(file[name][self.ids[index]].astype(np.float32)) for name in self.names]
-        # An open HDF5 file must not be shared through a fork. The loader's workers are forked from the main
-        # process, so that one closes the file again, and each worker keeps its own.
-        if get_worker_info():
-            self.file = file
-        else:
-            file.close()
+        fields = [
+            torch.from_numpy(self.file[name][self.ids[index]].astype(np.float32)) for name in self.names
+        ]
         return [field if field.dim() == 3 else field[None] for field in fields]
 
 
@@ -103,11 +101,11 @@ class FieldToField(Task, ExactMetrics):
         path, names = self.data or MADE_UP, [self.inputs, self.targets]
         rows = all_rows(path, names)
         cut = len(rows) * 9 // 10  # not at random, since neighbouring rows of a simulation are often alike
-        training = Fields(path, names, rows[:cut])
-        ins, outs = map(len, training[0])
+        with open_file(path) as file:
+            ins, outs = (file[name].shape[1] if file[name].ndim == 4 else 1 for name in names)
         if (ins, outs) != (self.in_channels, self.out_channels):
             raise InputError(f"{path} needs --in_channels={ins} --out_channels={outs}")
-        return training, Fields(path, names, rows[cut:])
+        return Fields(path, names, rows[:cut]), Fields(path, names, rows[cut:])
 
     def build_model(self) -> nn.Module:
         widths = [self.width * 2**level for level in range(self.levels)]

@@ -83,9 +83,18 @@ class Batches:
             seed=seed,
             share=share,
         )
-        self.count = count if count and count(collate([dataset[0]])) is not None else None
+        # Trying one sample also shows a mistake in the dataset or in collate() before anything is written.
+        self.count = count if count and self.read(lambda: count(collate([dataset[0]])) is not None) else None
         # Ranks with equal numbers here draw the same dropout.
         self.dropout_rank = self.sampler.rank if dropout_rank is None else dropout_rank
+
+    def read(self, work: Callable[[], T]) -> T:
+        """Run what reads samples. If there are workers, this process must never read one itself.
+
+        A dataset may open a file at its first sample. Opened here, that file and its position would be
+        shared by all the workers that are forked later.
+        """
+        return in_worker(work) if self.workers else work()
 
     def after(self, done: int, last: int | None = None) -> Iterator[StepBatches]:
         """The steps after `done`, up to `last` or without end.
@@ -185,11 +194,15 @@ class Batches:
 
     def example(self, size: int) -> Any:
         """A batch of any size from the start of the run, on the CPU."""
-        return self.collect([(self.index_at(position), position) for position in range(size)]).data
+        wanted = [(self.index_at(position), position) for position in range(size)]
+        return self.read(lambda: self.collect(wanted).data)
 
     @functools.cached_property
     def filler(self) -> Any:
         """Takes the place of a batch with nothing to count, whose mean would be NaN. Its weight is 0."""
+        return self.read(self.first_that_counts)
+
+    def first_that_counts(self) -> Any:
         for index in range(len(self.dataset)):
             if (batch := self.collect([(index, 0)], to_count=True)).weight:
                 return batch.data
@@ -229,13 +242,29 @@ class Sized(Generic[T]):
         return self.length
 
 
-class BatchDataset(torch.utils.data.Dataset[Batch | InputError]):
+def in_worker(work: Callable[[], T]) -> T:
+    """Run this in a loader worker of its own."""
+    (result,) = DataLoader(
+        BatchDataset(lambda _: work()),
+        batch_size=None,
+        sampler=[0],
+        collate_fn=lambda result: result,
+        num_workers=1,
+        multiprocessing_context="fork",
+        generator=torch.Generator().manual_seed(0),  # or the loader would draw from the script's
+    )
+    if isinstance(result, InputError):
+        raise result
+    return result
+
+
+class BatchDataset(torch.utils.data.Dataset[Any]):
     """A dataset whose items are whole batches."""
 
-    def __init__(self, make: Callable[[int], Batch]) -> None:
+    def __init__(self, make: Callable[[int], Any]) -> None:
         self.make = make
 
-    def __getitem__(self, index: int) -> Batch | InputError:
+    def __getitem__(self, index: int) -> Any:
         try:
             return self.make(index)
         except InputError as error:  # raised in a worker, it would arrive wrapped in a traceback

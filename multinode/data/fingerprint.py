@@ -13,11 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
-from multinode.data.batches import BatchDataset, seed_everything
+from multinode.data.batches import seed_everything
 from multinode.data.sampler import evenly_spread, sample_at
-from multinode.errors import InputError
 
 LEAST_SAMPLES, MOST_SAMPLES, SECONDS = 8, 512, 1.0  # of each dataset
 MOST_FILES, MOST_BYTES, PIECES = 256, 2**26, 16  # a file that is larger than its share is read in pieces
@@ -43,19 +41,7 @@ def of_files(files: Sequence[Path]) -> int:
     return checksum
 
 
-def of_dataset(dataset: Any, in_worker: bool) -> list[Summary]:
-    """A dataset may keep its files open. Opened here, they would be shared by all loader workers."""
-    if not in_worker:
-        return read_samples(dataset)
-    work = BatchDataset(lambda _: read_samples(dataset))  # type: ignore[arg-type,return-value]
-    options: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": "fork"}
-    (result,) = DataLoader(work, None, sampler=[0], collate_fn=lambda whole: whole, **options)
-    if isinstance(result, InputError):
-        raise result
-    return list(result)
-
-
-def read_samples(dataset: Any) -> list[Summary]:
+def of_dataset(dataset: Any) -> list[Summary]:
     """Of as many samples as there is time for. They come in a fixed order, so two lists begin alike."""
     summaries: list[Summary] = []
     deadline = time.monotonic() + SECONDS

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import io
 import itertools
 import math
 import re
@@ -19,7 +20,7 @@ from multinode.cluster import signals
 from multinode.cluster.group import PendingSum
 from multinode.cluster.job import Job
 from multinode.data import stream_libraries, stream_replay
-from multinode.data.batches import Batch, Batches, StepBatches, seed_everything
+from multinode.data.batches import Batch, Batches, StepBatches, in_worker, seed_everything
 from multinode.errors import InputError, need
 
 PEEK = 4  # samples that are compared between ranks, and between workers
@@ -171,9 +172,16 @@ class Stream(Batches):
         """For validation. Every rank gets all of them, and then takes its share as from any dataset."""
         self.job.mark("validating", slow=True)
         ranks, whole = self.sampler.ranks, self.shared or self.sampler.ranks == 1
-        seed_everything(self.seed)
         count = limit or MOST_VALIDATED + 1
-        samples = list(itertools.islice(self.stream, count if whole else -(-count // ranks)))
+
+        def read() -> io.BytesIO:  # in one piece, since a worker sends each tensor as an open file
+            seed_everything(self.seed)
+            first = list(itertools.islice(self.stream, count if whole else -(-count // ranks)))
+            torch.save(first, saved := io.BytesIO())
+            saved.seek(0)
+            return saved
+
+        samples = torch.load(in_worker(read), weights_only=False)
         if not whole:
             shares = dict(self.job.gather((self.sampler.rank, samples)))  # one for each data rank
             samples = [sample for share in shares.values() for sample in share]

@@ -22,7 +22,7 @@ def describe_data(task: Task, train: Batches, val: Batches) -> dict[str, Any]:
     def samples(batches: Batches) -> list[fingerprint.Summary]:
         if isinstance(batches, Stream):
             return fingerprint.of_stream(lambda: batches.peek(workers=1))
-        return fingerprint.of_dataset(batches.dataset, in_worker=batches.workers > 0)
+        return batches.read(lambda: fingerprint.of_dataset(batches.dataset))
 
     # Reading samples draws random numbers, and only this rank does it.
     with blame(type(task)), generators.preserved():

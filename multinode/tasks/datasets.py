@@ -24,8 +24,6 @@ def load_datasets(task: Task, job: Job, seed: int) -> tuple[Any, Any]:
             raise InputError(f"{where(task.datasets)}: datasets() must return (training, validation)")
         for name, dataset in zip(("training", "validation"), sets, strict=True):
             check(dataset, f"{where(task.datasets)}: the {name} set")
-        if not is_stream(sets[0]):
-            task.tokens(task.collate([sets[0][0]]))  # a mistake in an item or in collate() shows now
     compare_sizes(job, [size(dataset) for dataset in sets])
     job.mark("building the model", slow=True)
     return sets[0], sets[1]

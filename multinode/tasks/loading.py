@@ -1,16 +1,20 @@
 """Find a task by name or path, and turn a mistake in it into a message that points at the line."""
 
+import errno
 import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import linecache
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from multinode.cluster.watch.diagnosis import kind_of
 from multinode.errors import InputError, JobError
 from multinode.files import as_started
 from multinode.tasks import Task, defines
@@ -67,21 +71,32 @@ def where(thing: type | object) -> str:
 
 @contextmanager
 def blame(task: type[Task] | Path) -> Iterator[None]:
-    """Report an exception at the innermost line that is in the task's folder."""
+    """Report a mistake at the innermost line that is in the task's folder.
+
+    A fault of the machine is no mistake. It passes as it is, since a restart may cure it.
+    """
     try:
         yield
-    except (JobError, MemoryError):
+    except JobError as error:
+        # Our readers of files call any OSError a wrong input.
+        if isinstance(cause := error.__context__, OSError) and cause.errno in (errno.ESTALE, errno.EIO):
+            raise cause from None
         raise
     except Exception as error:
-        file = task if isinstance(task, Path) else Path(inspect.getfile(task))
+        if kind_of(error) != "error" or "allocate memory" in str(error):
+            raise
         if isinstance(error, SyntaxError):
             raise InputError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from None
-        folders = file.parent, as_started(file).parent
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if Path(frame.filename).parent in folders]
-        own = [frame for frame in own if frame.filename not in (__file__, os.path.abspath(sys.argv[0]))]
-        if "allocate memory" in str(error):
-            raise
-        place = f"{own[-1].filename}:{own[-1].lineno}" if own else str(file)
-        code = f"\n    {own[-1].line}" if own else ""
-        raise InputError(f"{place}: {type(error).__name__}: {error}{code}") from None
+        file = task if isinstance(task, Path) else Path(inspect.getfile(task))
+        frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+        text = f"{type(error).__name__}: {error}"
+        # torch raises a loader worker's exception again, with the worker's traceback as its text.
+        if worker := re.search(r"Original Traceback.*\n((?: .*\n)+)((?s:.*))", text):
+            frames += [(name, int(line)) for name, line in re.findall(r'File "(.*)", line (\d+)', worker[1])]
+            text = worker[2].strip()
+        folders, ours = (file.parent, as_started(file).parent), (__file__, os.path.abspath(sys.argv[0]))
+        for name, line in reversed(frames):
+            if Path(name).parent in folders and name not in ours:
+                code = linecache.getline(name, line).strip()
+                raise InputError(f"{name}:{line}: {text}\n    {code}") from None
+        raise InputError(f"{file}: {text}") from None

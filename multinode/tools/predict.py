@@ -188,7 +188,7 @@ def describe(predictor: Predictor, checkpoint: Path, ema: bool, data: Path | Non
         checksum = zlib.crc32(f"{predictor.ids[index]}\0".encode(errors="replace"), checksum)
     with blame(type(predictor.task)):
         (trial,) = predictor.tables([range(min(samples, predictor.batch_size))])
-        contents = fingerprint.of_dataset(batches.dataset, in_worker=batches.workers > 0)
+        contents = batches.read(lambda: fingerprint.of_dataset(batches.dataset))
     parts = max(PARTS, 4 * predictor.job.world_size)
     batches_in_part = min(math.ceil(samples / predictor.batch_size / parts), LARGEST_PART // trial.nbytes)
     return {

@@ -129,6 +129,23 @@ def test_a_mistake_is_refused_at_its_line(train, run, tmp_path, old, new, messag
     assert not run.exists()
 
 
+def test_a_mistake_in_a_sample_is_refused_at_its_line_though_a_worker_reads_it(train, run, tmp_path):
+    more = "\n    def collate(self, samples):\n        return {}['x']\n"
+    (tmp_path / "task.py").write_text(text := (ROOT / "examples/task.py").read_text() + more)
+    result = train("vanilla", 1, {"task": "task.py", "workers": 1})
+    result.refused(f"task.py:{len(text.splitlines())}: KeyError: 'x'\n    return {{}}['x']")
+    assert not run.exists()
+
+
+@pytest.mark.parametrize("kind, ranks", [("indexed", 2), ("stream", 1)])
+def test_only_loader_workers_read_samples(train, tmp_path, kind, ranks):
+    flags = {"task": TASKS / "zipped.py", "kind": kind, "workers": 2, "global_batch_size": 8, "max_steps": 6}
+    flags |= {"eval_every": 2, "accelerator": "cpu"}
+    train("vanilla", ranks, flags).ok()
+    train("vanilla", 1, flags, run_name="dry", dry_run=True).ok()  # which traces the model on a batch
+    assert set((tmp_path / "readers").read_text().split()) == {"worker"}
+
+
 def test_a_mistake_in_the_loss_points_at_its_line(train, tmp_path):
     (tmp_path / "task.py").write_text(
         (ROOT / "examples/task.py").read_text().replace("Linear(2,", "Linear(3,")

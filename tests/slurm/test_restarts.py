@@ -63,8 +63,13 @@ def test_a_worker_that_deadlocks_as_it_is_forked_is_named_and_the_job_restarts(
 ):
     job = python(script, flags | {"devices": 2, "workers": 1, "timeout": 6}, env={"FAULT": f"fork:{rank}:0"})
     log = job.wait().ok().log
-    phase = "step 1, loading data" if rank else "step 0, checking the data"
-    assert re.search(rf"rank {rank} on \S+ forked a process at {phase}.*restart 1 of 3", log, re.S)
+    assert re.search(rf"rank {rank} on \S+ forked a process at step 0.*restart 1 of 3", log, re.S)
+    bare.follows(run, tiny)
+
+
+@pytest.mark.matrix
+def test_a_stale_file_handle_in_datasets_is_cured_by_a_restart(python, flags, tiny, run):
+    python("vanilla", flags | {"devices": 2}, env={"FAULT": "stale:1:0"}).wait().ok()
     bare.follows(run, tiny)
 
 

@@ -1,6 +1,7 @@
 """The gpt task, with a fault on one rank. FAULT=kind:rank:pass strikes once, and leaves the file `struck`."""
 
 import ctypes
+import errno
 import os
 import signal
 import time
@@ -41,6 +42,9 @@ class Faulty(GPTTask):
             STRUCK.touch()
             libc = ctypes.CDLL(None)
             libc["__register_atfork"](None, None, libc.pause, None)
+        if ours("stale"):
+            STRUCK.touch()
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
         return super().datasets()
 
     def collate(self, samples):
@@ -50,7 +54,7 @@ class Faulty(GPTTask):
         if len(samples) > 1 and not STRUCK.exists() and ours("slow_first_batch"):
             time.sleep(int(PASS))
             STRUCK.touch()
-        if torch.utils.data.get_worker_info() and ours("worker_exception"):
+        if len(samples) > 1 and torch.utils.data.get_worker_info() and ours("worker_exception"):
             raise KeyError("no such sample")
         return super().collate(samples)
 
