@@ -11,7 +11,7 @@ from pathlib import Path
 # probe's thread and of our processes while it sleeps, and the hook that counts a step.
 IDLE = """
 import sys, time, timeit, psutil
-count_step = sys.excepthook.__self__.count_step
+count_step = sys.modules["multinode_probe"].probe.count_step
 import torch.distributed as dist
 dist.init_process_group("gloo")
 family = [psutil.Process(), *psutil.Process().parents()[:2]]

@@ -9,6 +9,7 @@ python=(${MULTINODE_IMAGE:+bash "$(dirname "$0")/container.sh"} python) # inside
 srun=(srun --export=ALL --disable-status)
 # srun answers TERM by killing its ranks, so keep it out of the process group that scancel --full signals.
 [[ $ENVIRONMENT == BATCH ]] && srun=(setsid "${srun[@]}")
+[[ -t 0 ]] && srun+=(--unbuffered) # or srun would hold back a debugger's prompt, which ends no line
 
 nodes="" # those to train on; empty for all
 if [[ ${MULTINODE_SPARE_NODES:=0} =~ [^0-9] ]] || ((10#$MULTINODE_SPARE_NODES >= SLURM_JOB_NUM_NODES)); then
@@ -52,10 +53,13 @@ while true; do
     "${srun[@]}" "${options[@]}" "${python[@]}" "${as_started[@]}" "$@" <&0 &
     pid=$!
     # srun waits for ever for a node that is cut off, so end it ten seconds after a rank has reported a failure.
+    # A script that has not joined gets 30 s more, to save.
     ticks=0
     while kill -0 "$pid" 2>/dev/null; do
         sleep 0.2
-        compgen -G "$folder/failure_*" >/dev/null && ((++ticks > 50)) && kill -KILL "$pid"
+        if compgen -G "$folder/failure_*" >/dev/null && ((++ticks > 50)); then
+            if ((ticks > 200)) || grep -qs '"joined": true' "$folder/job.json"; then kill -KILL "$pid"; fi
+        fi
     done 2>/dev/null
     wait "$pid"
     status=$?

@@ -28,7 +28,7 @@ from multinode.checkpoint.state import (
     trained_chunks,
 )
 from multinode.cluster.job import Job, Saved
-from multinode.cluster.watch.diagnosis import WAITING_TO_SAVE
+from multinode.cluster.watch.state import WAITING_TO_SAVE
 from multinode.errors import JobError
 from multinode.files import FULL_DISK, flush, replacing, writing
 

@@ -22,7 +22,7 @@ from multinode.checkpoint.state import (
     weights_of,
 )
 from multinode.cluster.job import Job, Saved
-from multinode.cluster.watch.diagnosis import WAITING_TO_SAVE
+from multinode.cluster.watch.state import WAITING_TO_SAVE
 from multinode.errors import InputError
 from multinode.files import writing
 

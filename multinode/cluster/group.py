@@ -44,7 +44,7 @@ def export_rendezvous(watchdog: Watchdog) -> object:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(len(watchdog.ranks.hosts)))
     os.environ.update(LOCAL_RANK=str(node.index(rank)), LOCAL_WORLD_SIZE=str(len(node)))
     if rank:
-        os.environ["MASTER_PORT"] = str(watchdog.announce(0))
+        os.environ["MASTER_PORT"] = str(watchdog.announce("port", 0))
         return None
     listener = socket.create_server((address if len(nodes) == 1 else "", 0), backlog=4096)
     port = listener.getsockname()[1]
@@ -52,7 +52,7 @@ def export_rendezvous(watchdog: Watchdog) -> object:
     # init_process_group() makes a second store on this port, which multi_tenant allows.
     options: dict[str, Any] = {"multi_tenant": True, "master_listen_fd": listener.detach()}
     store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, **options)
-    watchdog.announce(port)
+    watchdog.announce("port", port)
     return store
 
 
@@ -83,9 +83,8 @@ class Group:
         if not dist.is_initialized():
             # No rank connects while the script may still be setting variables on rank 0, as Lightning's
             # seed_everything() does. export_rendezvous() says why that could crash.
-            self.watchdog.announce("connect")
+            self.watchdog.meet("connect")
             dist.init_process_group(backend)
-        self.watchdog.catch_exceptions()  # init_process_group() has put its own hook there
         group = dist.new_group(backend="gloo")
         dist.all_gather_object(self.device_infos, self.device_infos[self.rank], group=group)
         for warning in devices.check(self.device_infos):
@@ -94,8 +93,6 @@ class Group:
         if "nccl" in dist.get_backend():  # NCCL connects on first use: let that be here, where it is timed
             dist.all_reduce(torch.zeros(1, device=self.device))
             torch.cuda.synchronize()
-        if self.watchdog.rendezvous.listener:
-            self.watchdog.rendezvous.listener.close()
         return group
 
     def barrier(self) -> None:

@@ -15,16 +15,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from multinode.cluster import handoff, patches, signals
+from multinode.cluster import patches, records, signals
 from multinode.cluster.group import LIBRARY_TIMEOUT, Group, export_rendezvous
 from multinode.cluster.ranks import by_node
-from multinode.cluster.restart import code, requeue
+from multinode.cluster.restart import code, requeue, resuming
 from multinode.cluster.restart.clock import Clock
 from multinode.cluster.start import affinity, devices, network
 from multinode.cluster.stopping import LateSignals, Stopping
 from multinode.cluster.watch import shutdown
-from multinode.cluster.watch.timeline import Timeline, launches
-from multinode.cluster.watch.watchdog import SLOW_WORK, Watchdog
+from multinode.cluster.watch.judge import SLOW_WORK
+from multinode.cluster.watch.timeline import Timeline
+from multinode.cluster.watch.watchdog import Watchdog
 from multinode.console import say
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Job:
         self.local_rank = self.node.index(self.rank)
         self.source, self.own_script = source, own_script
 
-        set_variables(self.host)
+        set_variables()
         self.device, self.device_info = devices.pick(accelerator, self.host, self.local_rank, len(self.node))
         os.environ["DS_ACCELERATOR"] = self.device.type  # DeepSpeed would guess, when it is imported
         if own_script and self.device.type == "cpu":  # or accelerate would let each rank train alone
@@ -84,7 +85,8 @@ class Job:
         self.scripts_handlers: dict[int, Any] = {}  # what hold_signals() has replaced
         self.our_handler: object = None
         self.saved: Saved | None = None  # the newest checkpoint
-        self.has_run_folder = self.has_stepped = self.finished = False
+        self.run: Path | None = None  # the folder of the checkpoints
+        self.has_stepped = self.finished = False
         self.seconds_loading = 0.0
         self.mark_callbacks: list[Callable[[str, int], None]] = []
         self.step_callbacks: list[Callable[[int], None]] = []
@@ -94,7 +96,7 @@ class Job:
         atexit.register(self.leave_unfinished)
 
         self.mark("connecting")
-        self.interface = network.choose(watchdog.rendezvous.members, self.rank)
+        self.interface = os.environ["GLOO_SOCKET_IFNAME"].partition(",")[0]
         self.store = export_rendezvous(watchdog)
         self.mark("setting up", slow=True)
         watchdog.expect_progress(not own_script)
@@ -132,7 +134,13 @@ class Job:
         before = self.watchdog.status
         self.mark(name, slow=slow)
         self.watchdog.expect_progress(True)
-        yield
+        try:
+            yield
+        except (
+            BaseException
+        ):  # the phase keeps its name for the report, but the script may catch this and go on
+            self.watchdog.show(self.watchdog.status._replace(slow=before.slow, watched=before.watched))
+            raise
         self.watchdog.expect_progress(before.watched)
         self.mark(before.phase, slow=before.slow)
 
@@ -192,6 +200,8 @@ class Job:
 
     def begin_step(self, step: int, slow: bool = False) -> None:
         self.stop.move_to(step)
+        if not self.has_stepped and self.run and self.rank == 0:
+            requeue.count(self.run, step - 1, *self.timeline.last_launch())
         self.has_stepped = True
         self.mark("training", step, slow)
         self.timeline.begin_step(step, self.last)
@@ -212,8 +222,6 @@ class Job:
             return
         self.scripts_handlers |= theirs
         self.our_handler = signals.install(self.pass_signal_on)
-        if self.rank == 0:
-            handoff.write_for_supervisor(holds_signals=True)
 
     def pass_signal_on(self, number: int, frame: FrameType | None) -> None:
         if self.late_signals and not self.finished:
@@ -254,27 +262,25 @@ class Job:
 
     def keep_records_in(self, run: Path, minutes: float | None) -> None:
         """The code, the timeline, and after a hang the flight recorder. A save is due every `minutes`."""
-        self.has_run_folder = True
+        is_first, self.run = not self.run, run
+        self.watchdog.tell(resumable=bool(self.saved))
         dump = patches.flight_recorder(run / "flight_recorder" / f"rank_{self.rank}")
         self.watchdog.on_failure(lambda failure: dump() if failure.hung else None)
         if not self.clock:
             return
+        if is_first:
+            resuming.refuse_another_run(self.watchdog.member.record, run)
         self.clock.save_every(minutes)
         self.timeline.keep_in(run)
         self.watchdog.on_failure(lambda failure: self.timeline.end(failure.cause))
-        handoff.write_for_supervisor(run=str(run.absolute()))
+        records.note(run=str(run.absolute()))
         if self.source:
-            for note in code.keep(self.source, run, self.torchrun_agents()):
+            for note in code.keep(self.source, run, self.watchdog.member.agents):
                 say(note)
 
-    def torchrun_agents(self) -> set[str]:
-        return {member["agent"] for member in self.watchdog.rendezvous.members}
-
     def note_resumed(self, run: Path, saved: Saved | None) -> None:
-        """This ends a job that has been requeued again and again with no progress."""
-        self.saved, step = saved, saved.step if saved else 0
-        self.once(lambda: requeue.count_stalls(launches(run), step))
-        self.timeline.note_resumed(step)
+        self.saved = saved
+        self.watchdog.tell(resumable=bool(saved))
 
     def begin_save(self) -> None:
         if self.clock:
@@ -283,6 +289,7 @@ class Job:
     def note_saved(self, saved: Saved, seconds: float) -> None:
         self.saved = saved
         self.timeline.note_save(seconds)
+        self.watchdog.tell(resumable=True)
 
     # The end
 
@@ -301,7 +308,7 @@ class Job:
             where += f", saved in {self.saved.path}"
         elif self.saved:
             where += f", not saved. The newest checkpoint is {self.saved.path}"
-        elif self.has_run_folder:
+        elif self.run:
             where += ", with no checkpoint"
         if finished:
             return f"Finished at {where}."
@@ -326,7 +333,7 @@ class Job:
         self.timeline.end({"stop": "a signal", "requeue": "the time limit", None: "done"}[reason])
         if self.rank == 0 and (words := self.last_words()):
             say(words)
-        self.watchdog.wait_for_all()  # nobody closes a connection that another rank still reads
+        self.watchdog.finish()  # nobody closes a connection that another rank still reads
         if dist.is_initialized():
             shutdown.close(self.destroy_groups, "destroy_process_group()")
         if not self.own_script:
@@ -344,14 +351,13 @@ class Job:
         """If a script exits without calling finish(), the save that is under way is still completed."""
         if not self.finished:
             self.watchdog.mark("exiting without job.finish()")
+            self.watchdog.expect_progress(False)
             self.watchdog.complete_work()
-            self.watchdog.wait_for_all(timeout=10)
 
 
-def set_variables(host: str) -> None:
+def set_variables() -> None:
     # This lets freed blocks of one size serve another, so that fragments do not run a GPU out of memory.
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     # After an error on the GPU, NCCL's own thread would abort the process before Python can report it.
     os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
-    if cache := os.environ.get("TRITON_CACHE_DIR"):  # nodes that compile into one shared folder crash
-        os.environ["TRITON_CACHE_DIR"] = os.path.join(cache, host)
+    os.environ.update(network.triton_cache(os.environ))

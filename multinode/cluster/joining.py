@@ -10,12 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from multinode.cluster import handoff, signals
+from multinode.cluster import records, signals
 from multinode.cluster.link import Message
-from multinode.cluster.restart import code, supervisor
-from multinode.cluster.start import launcher, rendezvous, spawn
-from multinode.cluster.start.launcher import Place
-from multinode.cluster.watch.watchdog import Watchdog
+from multinode.cluster.ranks import Ranks
+from multinode.cluster.restart import code, loop
+from multinode.cluster.start import launcher, network, rendezvous, spawn
+from multinode.cluster.start.launcher import MONITOR, Place
+from multinode.cluster.start.rendezvous import Rendezvous
+from multinode.cluster.watch.probe import Probe
+from multinode.cluster.watch.watchdog import Member, Watchdog, describe, start_monitor
 from multinode.errors import InputError, JobError
 from multinode.files import KEPT_CODE
 
@@ -63,18 +66,26 @@ def join(
     from multinode.cluster.job import Job
 
     job = Job(watchdog, accelerator, source=source, own_script=True)
-    # Slurm's USR1 may come while the ranks restart, and we know by now that this script counts its steps.
-    if handoff.facts().get("holds_signals"):
-        job.hold_signals()
     signals.unblock()
     for warning in warnings:
         job.say(warning)
     return job
 
 
+def parents_probe() -> Probe | None:
+    """The probe that `multinode run` has put into this very process."""
+    inside: Probe | None = getattr(sys.modules.get("multinode_probe"), "probe", None)
+    return inside if inside and inside.pid == os.getpid() else None
+
+
 def find_place(identity: Callable[[], str]) -> Place:
     """Where the launcher gives no id, `identity` tells this job from another on the same port."""
-    handoff.take_over()
+    if inside := parents_probe():
+        welcome = inside.read_welcome()
+        for name, value in welcome["before"].items():  # Lightning, for one, would take us for torchrun
+            os.environ.pop(name, None)
+            os.environ.update({name: value} if value is not None else {})
+        return Place(MONITOR, (welcome["rank"], 0), len(welcome["ranks"][0]))
     with refusing(Place()):
         place = launcher.detect(os.environ)
     with refusing(place):
@@ -88,20 +99,22 @@ def refusing(place: Place) -> Iterator[None]:
     try:
         yield
     except JobError as error:
+        if inside := parents_probe():
+            inside.send(state={"error": describe(error), "completing": True})
+            sys.exit(error.status)
         rendezvous.refuse(place, error)
 
 
-def start_ranks(place: Place, processes: int, devices: int | None) -> None:
+def start_ranks(place: Place, processes: int, devices: int | None, saving: float = 0) -> None:
     """Return if this process is a rank. If it stands for several, run those, and exit with their status."""
     arguments = sys.orig_argv[1:]
     if node_ranks := launcher.ranks_on_node(place, devices, os.environ):
-        sys.exit(
-            spawn.run(launcher.share_of_task(node_ranks, place, os.environ), place, arguments, node_ranks)
-        )
-    if place.launcher == "NODE_RANK" or (processes > 1 and handoff.supervised()):
-        sys.exit(spawn.run(processes, place, arguments))
+        share = launcher.share_of_task(node_ranks, place, os.environ)
+        sys.exit(spawn.run(share, place, arguments, node_ranks, saving))
+    if place.launcher == "NODE_RANK" or (processes > 1 and records.supervised()):
+        sys.exit(spawn.run(processes, place, arguments, saving=saving))
     if processes > 1:
-        sys.exit(supervisor.run(processes, place))
+        sys.exit(loop.run(processes, place, saving))
 
 
 def arrive(
@@ -114,22 +127,42 @@ def arrive(
 ) -> Arrival:
     """Return once every rank has arrived, with the same script, the same libraries and the same `same`.
 
-    `files` count as code, besides the script and what it imports.
+    `files` count as code, besides the script and its project's modules.
     """
     source = code.take(files) if place.is_rank_0 else None
-    facts = {
-        "the script": Path(sys.argv[0]).name,
-        "the code": os.environ.get(KEPT_CODE, "today's files"),
-        **versions(),
-    }
-    facts |= {name: str(value) for name, value in same.items()}
-    met = rendezvous.meet(place, {"facts": facts, "agent": handoff.torchrun_agent()}, timeout)
-    watchdog = Watchdog(met, timeout, handoff.supervised() and max_restarts > 0, dict(advice))
-    refuse_disagreement(met.members)
-    if met.rank == 0:
-        handoff.name_step()
-        handoff.write_for_supervisor(max_restarts=max_restarts, nodes=met.ranks.slurm_nodes)
+    facts = {"the script": Path(sys.argv[0]).name, "the code": os.environ.get(KEPT_CODE, "today's files")}
+    facts |= versions() | {name: str(value) for name, value in same.items()}
+    restartable, monitor = records.supervised() and max_restarts > 0, None
+    if inside := parents_probe():  # its monitor has held the roll call
+        welcome = inside.read_welcome()
+        ranks = Ranks(*map(tuple, welcome["ranks"]))
+        member = Member(welcome["rank"], ranks, MONITOR, set(), Path(welcome["record"]))
+    else:
+        met = rendezvous.meet(place, {"facts": facts, "agent": records.torchrun_agent()}, timeout)
+        with agreeing(met, timeout):
+            refuse_disagreement(list(enumerate(member["facts"] for member in met.members)), met.ranks)
+        inside, monitor = start_monitor(met, timeout)
+        agents = {member["agent"] for member in met.members} - {""}
+        member = Member(met.rank, met.ranks, place.launcher, agents, records.job_file())
+    watchdog = Watchdog(inside, monitor, member, timeout, restartable, dict(advice))
+    if not monitor:
+        refuse_disagreement(watchdog.meet("join", facts, timeout), member.ranks)
+    if member.rank == 0:
+        records.note_start(max_restarts=max_restarts, nodes=member.ranks.slurm_nodes, joined=True)
+        records.update(member.record, resumes_itself=True)
     return Arrival(watchdog, source)
+
+
+@contextlib.contextmanager
+def agreeing(met: Rendezvous, timeout: float) -> Iterator[None]:
+    """Go on only if no rank finds a mistake in this block, and each can reach the others."""
+    problem = None
+    try:
+        yield
+        network.choose(met.members, met.rank)
+    except JobError as error:
+        problem = error
+    rendezvous.confirm(met, problem, timeout)
 
 
 def versions() -> dict[str, str]:
@@ -140,13 +173,14 @@ def versions() -> dict[str, str]:
     return found
 
 
-def refuse_disagreement(members: list[Message]) -> None:
-    ours = members[0]["facts"]
-    for rank, member in enumerate(members):
-        for name, value in member["facts"].items():
+def refuse_disagreement(facts: Sequence[tuple[int, Message]], ranks: Ranks) -> None:
+    """`facts` are pairs of a rank and what it has said, with rank 0's first."""
+    ours = facts[0][1]
+    for rank, theirs in facts:
+        for name, value in theirs.items():
             if ours.get(name, value) != value:
                 raise InputError(
-                    f"the ranks disagree on {name}: rank {rank} on {member['host']} has {value}, and rank 0 "
-                    f"on {members[0]['host']} has {ours[name]}. Every node needs the same command, the same "
-                    "environment and the same view of the run folder."
+                    f"the ranks disagree on {name}: {ranks.name([rank])} has {value}, and {ranks.name([0])} "
+                    f"has {ours[name]}. Every node needs the same command, the same environment and the same "
+                    "view of the run folder."
                 )

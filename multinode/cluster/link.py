@@ -1,13 +1,10 @@
-"""A connection between rank 0 and one other rank: JSON, one message per line, over plain TCP."""
+"""A connection between two monitors, or a monitor and its probe: JSON, with one message on each line."""
 
 import contextlib
 import json
 import os
 import socket
-import threading
 from typing import Any
-
-from multinode.cluster import pulse
 
 Message = dict[str, Any]
 LONGEST = 2**26
@@ -15,10 +12,11 @@ LONGEST = 2**26
 
 class Link:
     def __init__(self, connection: socket.socket) -> None:
-        self.socket, self.buffer, self.lock = connection, b"", threading.Lock()
+        self.socket, self.buffer = connection, b""
         self.inbox: list[Message] = []
         connection.settimeout(5)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if connection.family == socket.AF_INET:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # A loader worker that kept this open would hide the death of its rank.
         os.register_at_fork(after_in_child=connection.close)
 
@@ -31,14 +29,14 @@ class Link:
         return self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)[2] > 0  # retransmissions
 
     def send(self, **message: Any) -> None:
-        with self.lock, contextlib.suppress(OSError):  # a broken link shows up on reading
+        with contextlib.suppress(OSError):  # a broken link shows up on reading
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def read(self) -> bool:
         """Move what has arrived to the inbox. False if the other end is gone, or is not one of us."""
         try:
             data = self.socket.recv(2**16)
-            *lines, self.buffer = (self.buffer + data.replace(pulse.BYTE, b"")).split(b"\n")
+            *lines, self.buffer = (self.buffer + data).split(b"\n")
             self.inbox += [dict(json.loads(line)) for line in lines]
         except (OSError, ValueError, TypeError, RecursionError):
             return False

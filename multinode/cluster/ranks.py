@@ -1,11 +1,10 @@
 """Who is where: the host of each rank, and what follows from that. Nothing here needs torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Ranks:
+class Ranks(NamedTuple):
     hosts: tuple[str, ...]  # the hostname of each rank
     slurm_nodes: tuple[str, ...]  # Slurm's name for the same, which --exclude needs and which may differ
 

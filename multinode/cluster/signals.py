@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import psutil
 
 STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+OTHERS = (signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT)  # these are only passed on to a script
 received: dict[int, float] = {}  # when each signal first came
 
 
@@ -28,6 +29,12 @@ def install(then: Callable[[int, FrameType | None], None] | None = None) -> obje
         signal.signal(number, handle)
     unblock()
     return handle
+
+
+def catch_others(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in OTHERS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as HUP is under nohup
+            signal.signal(number, handler)
 
 
 def unblock() -> None:
@@ -78,4 +85,5 @@ def kill_children(pid: int) -> None:
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                child.kill()
+                if child.pid != os.getpid():  # a monitor may be the child of its script
+                    child.kill()

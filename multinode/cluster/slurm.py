@@ -58,6 +58,12 @@ def this_job() -> str:
     return str(job_id())
 
 
+def fill_in(text: str) -> str:
+    """{job} stands for the job's id, and in an array %a for the element's index."""
+    text = text.replace("%a", os.environ.get("SLURM_ARRAY_TASK_ID", "%a"))
+    return text.replace("{job}", this_job()) if job_id() else text
+
+
 def in_batch_job() -> bool:
     return job_id() is not None and os.environ.get("ENVIRONMENT") == "BATCH"
 

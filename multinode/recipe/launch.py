@@ -15,6 +15,7 @@ from multinode import strategies
 from multinode.cluster import joining, signals
 from multinode.cluster.joining import Arrival
 from multinode.cluster.start import launcher
+from multinode.cluster.watch.watchdog import Watchdog
 from multinode.files import PIN, read_text
 from multinode.recipe.flags import Flags, checks, deepspeed_json, parsing, precedence
 from multinode.recipe.flags.settings import Settings
@@ -110,8 +111,7 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], Settings] |
             *launcher.check_layout(hosts, place, flags.nodes, flags.devices, os.environ)
         )
     settings = settings.with_notes(*check_pin(Path(sys.argv[0]).with_name(PIN)))
-    first = arrival.watchdog.rendezvous.members[0]
-    return Launch(name_run(settings, first["time"], first["pid"]), arrival, planned or hosts)
+    return Launch(name_run(settings, arrival.watchdog), arrival, planned or hosts)
 
 
 def check_pin(file: Path) -> list[str]:
@@ -126,13 +126,15 @@ def check_pin(file: Path) -> list[str]:
     ]
 
 
-def name_run(settings: Settings, started: float, pid: int) -> Settings:
+def name_run(settings: Settings, watchdog: Watchdog) -> Settings:
+    if settings.flags.run_name and not settings.flags.dev:
+        return settings
     # The process id tells apart two runs that start in the same second.
-    stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S', time.localtime(started))}-{pid}"
+    stamp = watchdog.announce("name", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.getpid()}")
     if settings.flags.dev:
         settings = settings.with_flags(run_name=f"dev-{stamp}", wandb="disabled", resume=False, log_every=1)
         return replace(settings, stored={})
-    return settings.with_flags(run_name=settings.flags.run_name or stamp)
+    return settings.with_flags(run_name=stamp)
 
 
 def files_of(flags: Flags) -> list[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from multinode.checkpoint import Checkpoints, load, manifest
-from multinode.cluster import handoff
+from multinode.cluster import records
 from multinode.cluster.job import Job
 from multinode.files import flush, writing
 from multinode.recipe.flags import Flags, best
@@ -103,7 +103,7 @@ def branch(checkpoint: Path, settings: Settings, target: RunFolder) -> None:
     """Make a run that resumes like any other. The checkpoint comes last, so a crash leaves no half branch."""
     step, source = manifest.read(checkpoint)["step"], run_of(checkpoint)
     assert source
-    handoff.write_for_supervisor(recorded=True)
+    records.note(recorded=True)
     target.write(settings.stored)
     with writing(target.path):
         shutil.copytree(checkpoint, target.checkpoints.partial(step), copy_function=link_or_copy)

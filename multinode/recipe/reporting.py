@@ -72,7 +72,7 @@ def flags_json(plan: Plan, job: Job, run_id: str, done: int, adapters: Mapping[s
     layout = {"script": Path(sys.argv[0]).name, "world_size": job.world_size, "nodes": len(job.nodes)}
     layout |= {"hosts": job.hosts, "device": job.device_info.name, "backend": job.backend}
     layout |= {"job": slurm.job_id(), "from_step": done}
-    if agents := job.torchrun_agents() - {""}:
+    if agents := job.watchdog.member.agents:
         layout["agents"] = sorted(agents)  # by which ranks that torchrun starts again know their run
     about = {"format": FORMAT, "id": run_id, "samples": plan.facts.samples, **adapters}
     about |= {"automatic": settings.automatic, "chosen": settings.chosen, "data_recorded": True}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from multinode.checkpoint import load, manifest
 from multinode.checkpoint.ema import Ema
 from multinode.checkpoint.state import PerRank, State, TrainedOnly, Weights
-from multinode.cluster import handoff
+from multinode.cluster import records
 from multinode.cluster.job import Job
 from multinode.data import Batch, Batches, StepBatches
 from multinode.data.stream import Stream
@@ -113,7 +113,7 @@ class Run:
             job, plan, self.val_batches, gathering, ema=self.ema, ema_from=self.evaluated, best=best
         )
 
-        self.resume_command = continuing.command(flags, job.watchdog.rendezvous.place.launcher)
+        self.resume_command = job.once(lambda: continuing.command(flags, job.watchdog.member.launcher))
         self.doubt: str | None = None  # of a dry run
         job.stop.move_to(self.done, self.last_step)
         job.finish_with(self.last_words)
@@ -199,9 +199,9 @@ class Run:
         if self.data and (self.data_since == done or not self.folder.data.exists()):
             self.folder.write_data(self.data | {"since": self.data_since})
         # This comes first, or a restart just after flags.json appears would take the run for someone else's.
-        handoff.write_for_supervisor(recorded=True)
+        records.note(recorded=True)
         if not isinstance(self.train_batches, Stream) and not self.layout.splits_model:
-            handoff.write_for_supervisor(global_batch_size=self.global_batch_size)  # which allows fewer nodes
+            records.note(global_batch_size=self.global_batch_size)  # which allows fewer nodes
         run_id = stored["run"]["id"] if stored else uuid.uuid4().hex[:12]
         base = (
             {"base": self.module.base_checksum, "scales": adapters.scales(self.net)}

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from multinode.cluster import handoff
+from multinode.cluster import records
 from multinode.cluster.watch import timeline
 from multinode.console import table
 from multinode.recipe.folder import find_run, stored_flag
@@ -36,7 +36,7 @@ def main(run: Path) -> None:
     lines.append(("checkpoint", f"step {saved[-1]}" if saved else "none"))
     if length and step < length and (pace := seconds_per_step(launches)):
         lines.append(("time left", f"{as_time(pace * (length - step))}, at the latest speed"))
-    logged = handoff.logged(folder.path)
+    logged = records.logged(folder.path)
     print(table([*lines, ("restarts", len(logged))]))
     for entry in logged[-SHOWN:]:
         print(

@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 SCRIPT = """
 import os, sys, time
-probe = sys.excepthook.__self__
+probe = sys.modules["multinode_probe"]
 import torch, torch.distributed as dist
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl")
@@ -24,7 +24,7 @@ weight.grad = x
 torch.compile(torch.optim.SGD([weight]).step, backend="eager")()
 torch.cuda._sleep(5 * 10**9)
 dist.all_reduce(x)
-collectives = probe.beat.__globals__["collectives"]
+collectives = lambda: probe.collectives(probe.flight_records(with_entries=True))
 print("during", collectives())
 torch.cuda.synchronize()
 time.sleep(1)
@@ -38,4 +38,4 @@ def test_the_probe_reads_nccls_collectives(shell, tmp_path):
     log = shell(sys.executable, "-m", "multinode", "run", "train.py").wait().ok().log
     members = list(range(torch.cuda.device_count()))
     assert f"'pending': [['nccl 0', 2, 'all_reduce', [[4]], {members}]]" in log, log
-    assert "after {'entered': {'nccl 0': 2}, 'pending': []}" in log, log
+    assert "after {'entered': {'nccl 0': 2}, 'pending': []," in log, log

@@ -21,18 +21,12 @@ torch.manual_seed(0)
 model = torch.nn.Linear(4, 1)
 state, checkpoints = {"model": model}, multinode.Checkpoints(job, os.environ.get("RUN", "runs/run"))
 """
-# Two hours become two seconds.
-IMPATIENT = """
-import sys, multinode
-multinode.join
-next(module for name, module in sys.modules.items() if name.endswith(".watchdog")).SLOW_WORK = 2
-"""
 
 
 @pytest.fixture
 def loop(tmp_path):
-    def loop(ranks, code, before="", **env):
-        (tmp_path / "loop.py").write_text(before + START + textwrap.dedent(code))
+    def loop(ranks, code, **env):
+        (tmp_path / "loop.py").write_text(START + textwrap.dedent(code))
         return Forked(tmp_path, "loop.py", ranks, {}, env)
 
     return loop
@@ -47,7 +41,7 @@ def test_a_loop_that_counts_no_steps_may_take_any_time(loop):
     time.sleep(10)
     job.finish()
     """
-    assert "Stopped" not in loop(2, code, IMPATIENT, TIMEOUT=4).wait().ok().log
+    assert "Stopped" not in loop(2, code, TIMEOUT=4).wait().ok().log
 
 
 @pytest.mark.waits

@@ -1,19 +1,12 @@
 """`multinode run` on one machine: the script is its own, and its failures are told once."""
 
 import json
-import os
 import re
 import signal
 import socket
 
 import pytest
 from harness import ROOT, SUPPORT, beyond, wait_for
-
-from multinode.cluster.ranks import Ranks
-from multinode.cluster.restart import resuming
-from multinode.cluster.script import waiting
-from multinode.cluster.script.waiting import State
-from multinode.errors import InputError
 
 HOST, DDP = socket.gethostname(), SUPPORT / "scripts/torchrun_style.py"
 SHOW = """
@@ -111,11 +104,109 @@ def test_long_work_on_one_rank_is_shown_and_never_ended(shell, tmp_path):
 
 @pytest.mark.parametrize("meant", [False, beyond(True)])
 def test_separate_copies_are_ended_unless_they_are_meant(launch, meant):
-    text = "import torch\ntorch.optim.SGD([torch.ones(1, requires_grad=True)]).step()\nprint('stepped')"
+    text = """
+import os, time, torch
+sgd = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+open(f"ready_{os.environ['RANK']}", "w")
+while not (os.path.exists("ready_0") and os.path.exists("ready_1")):
+    time.sleep(0.01)
+for _ in range(100):
+    sgd.step()
+print("saved")
+"""
     result = launch(text, env={"MULTINODE_INDEPENDENT_RANKS": int(meant)}).wait()
     if not meant:
         result.refused("no process group", "MULTINODE_INDEPENDENT_RANKS=1")
-    assert result.log.count("stepped") == 2 * meant and bool(result.status) != meant
+    assert result.log.count("saved") == 2 * meant and bool(result.status) != meant
+
+
+@pytest.mark.waits
+def test_a_script_may_save_for_15_s_after_another_rank_has_failed(launch, tmp_path):
+    text = """
+import os, pathlib, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(15), pathlib.Path("saved").touch(), sys.exit()))
+time.sleep(100) if os.environ["RANK"] == "0" else (time.sleep(1), 1 / 0)
+"""
+    launch(text).wait().failed("ZeroDivisionError")
+    assert (tmp_path / "saved").exists()
+
+
+HYDRA = """
+import os, sys, time, traceback
+{join}
+try:  # as @hydra.main does
+    time.sleep(100) if os.environ["RANK"] == "0" else int("a sample")
+except ValueError:
+    if os.environ.get("HYDRA_FULL_ERROR") == "1":
+        raise
+    traceback.print_exc()
+    sys.exit(1)
+"""
+
+
+@pytest.mark.parametrize("join", ["", "import multinode; multinode.join()"], ids=["unchanged", "joined"])
+def test_an_exception_that_hydra_would_catch_is_shown_with_its_line(launch, join):
+    log = (
+        launch(HYDRA.format(join=join))
+        .wait()
+        .failed(f"rank 1 on {HOST} failed", "train.py:5: ValueError")
+        .log
+    )
+    assert "memory" not in log and "restart 1" not in log
+
+
+def test_a_script_that_spawns_its_own_ranks_is_told(launch):
+    text = """
+import time, torch
+def work(index):
+    time.sleep(3)
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work)
+"""
+    assert launch(text).wait().ok().log.count("torch.multiprocessing.spawn") == 1
+
+
+def test_each_node_gets_a_triton_cache_of_its_own(launch):
+    text = "import os, multinode\nshow = lambda: print(os.environ['TRITON_CACHE_DIR'] + '\\n', end='')\n"
+    log = (
+        launch(f"{text}show(); multinode.join(); show()", devices=1, env={"TRITON_CACHE_DIR": "/c"})
+        .wait()
+        .ok()
+        .log
+    )
+    assert log.splitlines() == [f"/c/{HOST}"] * 2
+
+
+def test_a_restart_that_would_train_into_another_folder_is_stopped(launch):
+    text = """
+import os, time, multinode
+job = multinode.join()
+checkpoints = multinode.Checkpoints(job, f"outputs/{time.time()}")
+for step in job.steps(checkpoints.restore({}), 9):
+    checkpoints.save(step, {})
+    step == 5 and os.kill(os.getpid(), 9)
+"""
+    result = launch(text, devices=1).wait().failed("It would train from the beginning")
+    assert result.status == 2 and result.log.count("the ranks start again") == 1
+
+
+def test_a_resume_that_fails_takes_the_checkpoint_before_and_names_an_edit(launch, tmp_path):
+    (tmp_path / "out/checkpoint-100").mkdir(parents=True)
+    (tmp_path / "out/checkpoint-100/weights").write_text("yesterday's")
+    text = """
+import os, pathlib, sys, time
+if sys.argv[1:]:
+    sys.exit(print("loaded", pathlib.Path(sys.argv[1], "weights").read_text()))
+for step, name in (4, "weights"), (8, "half"):
+    time.sleep(0.05)
+    os.mkdir(f"out/checkpoint-{step}")
+    pathlib.Path(f"out/checkpoint-{step}/{name}").write_text(str(step))
+pathlib.Path(__file__).touch()
+os.kill(os.getpid(), 9)
+"""
+    env = {"MULTINODE_RESUME_ARGS": "{checkpoint}", "MULTINODE_CHECKPOINTS": "**/checkpoint-*"}
+    log = launch(text, devices=1, env=env).wait().ok().log
+    assert "loaded 4" in log and "train.py changed since this job first started" in log
 
 
 @pytest.mark.parametrize(
@@ -150,53 +241,3 @@ def test_bad_input_is_refused(tool):
     tool("run", "absent.py").refused("there is no script absent.py")
     tool("run", "--devices=0", DDP).refused("--devices")
     tool("run", DDP, env={"MULTINODE_RESUME_ARGS": "--from={checkpoint}"}).refused("MULTINODE_CHECKPOINTS")
-
-
-@pytest.mark.quick
-def test_requeues_go_on_only_while_the_script_saves(monkeypatch, tmp_path):
-    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    monkeypatch.setenv(resuming.ARGUMENTS, "--from {checkpoint}")
-    monkeypatch.setenv(resuming.CHECKPOINTS, f"{tmp_path}/step_*")
-    assert resuming.arguments(tmp_path)[0] == []
-    for step in range(8, 13):
-        (tmp_path / f"step_{step}").touch()
-        os.utime(tmp_path / f"step_{step}", (step, step))
-        assert resuming.arguments(tmp_path)[0] == ["--from", f"{tmp_path}/step_{step}"]
-    resuming.arguments(tmp_path), resuming.arguments(tmp_path)
-    with pytest.raises(InputError, match="3 times with no new checkpoint"):
-        resuming.arguments(tmp_path)
-
-
-def waits_in(group, name="all_reduce", size=4, stack="/torch/distributed/x.py", members=(0, 1)):
-    return State(stack=stack, still=20, entered={group: 5}, pending=[[group, 5, name, [[size]], members]])
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    "other, proved",
-    [
-        (waits_in("a", "barrier"), True),
-        (waits_in("a", size=5), True),
-        (waits_in("b"), True),
-        (State(exit_status=0, still=20), True),
-        (State(exit_status=0, still=2), False),  # it may have released rank 0 since that last reported
-        (State(stack="/torch/distributed/x.py, in destroy_process_group", still=20), True),
-        (waits_in("a"), False),  # a slow network
-        (waits_in("b", stack="train.py"), False),  # it works while its collective is under way
-        (waits_in("b", members=[1]), False),
-        (State(stack="train.py", still=999), False),
-        (State(stack="/torch/distributed/checkpoint/x.py", still=999), False),
-        (State(answers=False), False),
-    ],
-)
-def test_only_proof_counts_as_a_deadlock(other, proved):
-    assert waiting.deadlock({0: waits_in("a"), 1: other}, 15) == proved
-
-
-@pytest.mark.quick
-def test_the_odd_rank_is_the_one_that_waits_elsewhere():
-    states = {0: waits_in("a"), 1: waits_in("a", "barrier"), 2: waits_in("a")}
-    text = waiting.describe(states, Ranks(("x", "y", "z"), ("x", "y", "z")))
-    assert text.startswith("rank 0 on x, rank 2 on z: waiting in") and text.endswith(
-        "odd one is rank 1 on y."
-    )

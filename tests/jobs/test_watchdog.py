@@ -7,6 +7,7 @@ import sys
 import time
 
 import bare
+import psutil
 import pytest
 from cluster import ONE_EACH
 from harness import FIVE, PAIRS, SCRIPTS, TASKS, beyond, sample, wait_for, words
@@ -85,10 +86,10 @@ def test_a_dead_rank(train, faulty, rank):
 def test_heartbeats_do_not_deadlock_a_rank_that_frees_tensors_and_starts_threads(shell):
     code = """if True:
         import threading, time, torch
-        from multinode.cluster.watch import stacks
+        from multinode.cluster.watch import probe
         def beat():
             for _ in range(5000):
-                stacks.observe(stacks.Status(), with_stack=False)
+                probe.look(with_stack=False)
                 time.sleep(1e-4)
         (watchdog := threading.Thread(target=beat)).start()
         while watchdog.is_alive():
@@ -103,10 +104,10 @@ def test_heartbeats_do_not_deadlock_a_rank_that_frees_tensors_and_starts_threads
 def test_a_worker_that_is_forked_during_a_heartbeat_collects_garbage(shell):
     code = """if True:
         import gc, os, threading, time
-        from multinode.cluster.watch import stacks
+        from multinode.cluster.watch import probe
         thresholds, paused = gc.get_threshold(), threading.Event()
         def beat():
-            with stacks.without_garbage_collection():
+            with probe.without_garbage_collection():
                 paused.set()
                 time.sleep(0.5)
         threading.Thread(target=beat).start()
@@ -206,8 +207,14 @@ def test_a_hang_at_exit_is_cut_short(shell):
     assert shell(sys.executable, "-c", code).wait(20).ok().log == ""
 
 
-def test_the_advice_has_slurms_name_for_the_node(train, faulty):
-    result = train("vanilla", 2, faulty, env={"FAULT": "STOP:1:5", "SLURMD_NODENAME": "gcn7"})
+def test_a_rank_whose_monitor_is_frozen_too_is_named_by_slurms_name_for_its_node(start, faulty, held):
+    job = start("vanilla", 2, faulty, workers=0, env={"FAULT": "STOP:1:5", "SLURMD_NODENAME": "gcn7"})
+    held()
+    (monitor,) = psutil.Process(job.ranks[1].pid).children()
+    monitor.suspend()
+    wait_for(lambda: job.ranks[0].exitcode)
+    monitor.resume()
+    result = job.wait()
     result.failed("--exclude=gcn7 ")
 
 

@@ -2,9 +2,10 @@
 
 import re
 import sys
+import time
 
 import pytest
-from cluster import ONE_EACH
+from cluster import ONE_EACH, Batch
 from harness import ROOT, SUPPORT, Command, beyond, wait_for
 
 STYLES = ["torchrun", "accelerate", "trainer", "lightning"]
@@ -41,8 +42,11 @@ def follows(tmp_path_factory):
 
 @pytest.fixture
 def submit(cluster):
-    def submit(style, fault, env={}, options=ONE_EACH):  # noqa: B006
-        return cluster.sbatch(ROOT / "submit.sh", options, {}, CPU | {"FAULT": fault} | env, script(style))
+    def submit(style, fault, env={}, options=ONE_EACH, timeout=300):  # noqa: B006
+        env = CPU | {"FAULT": fault} | env
+        return Batch(
+            cluster, [*options.split(), ROOT / "submit.sh", f"--timeout={timeout}", script(style)], env
+        )
 
     return submit
 
@@ -57,17 +61,18 @@ def test_a_killed_rank_is_named_and_the_script_resumes(submit, follows, tmp_path
     assert losses((tmp_path / f"multinode_logs/{style}_style-{job.id}/rank_0.log").read_text())[-1][0] == 12
 
 
+@pytest.mark.waits
 @styles("lightning")
 def test_a_frozen_rank_ends_a_script_that_cannot_resume(submit, style):
-    result = (
-        submit(style, "STOP:1:7").wait().failed("rank 1 on gcn2 is frozen at step 6", "MULTINODE_RESUME_ARGS")
-    )
-    assert result.log.count("step 1 loss") == result.log.count("multinode: ") == 1
+    result = submit(style, "STOP:1:7", timeout=15).wait()
+    log = result.failed("rank 1 on gcn2 stopped answering for 15 s", "MULTINODE_RESUME_ARGS").log
+    assert "rank 1 on gcn2 is frozen at step 6" in log and log.count("step 1 loss") == 1
+    assert ("plugins=[SLURMEnvironment()]" in log) == (style == "lightning")
 
 
 @styles("trainer")
 def test_collectives_that_do_not_match_end_the_job(submit, style):
-    log = submit(style, "mismatch:1:7").wait().failed("collectives that do not match").log
+    log = submit(style, "mismatch:1:7", timeout=20).wait().failed("collectives that do not match").log
     assert "rank 0 on gcn1: waiting in all_" in log
     assert re.search(r"rank 1 on gcn2: waiting in barrier\n(  .*\n)*.*in strike: dist.barrier\(\)", log)
 
@@ -78,11 +83,23 @@ def test_the_time_limit_requeues_a_script_that_can_resume(cluster, submit, held,
     job = submit(style, "hold:0:7", RESUMES[style])
     held()
     cluster.ask("scancel", "--signal=USR1", job.id)
-    if style == "lightning":  # it takes note of TERM, and stops after the step
-        (cluster.folder / "go").touch()
+    time.sleep(4)  # in which a TERM that did not wait for the end of a step would come
+    assert job.field("Restarts") == "0"
+    (cluster.folder / "go").touch()
     log = job.wait(180).ok().log
     assert log.index("Requeued before the time limit") < log.index("Resuming with --resume")
     follows(style, log)
+
+
+@pytest.mark.waits
+def test_lightning_saves_and_requeues_itself_as_under_srun(cluster, submit, held):
+    job = submit("lightning", "hold:0:7", {"SLURM_PLUGIN": 1, "SLOW": 1})
+    held()
+    (cluster.folder / "go").touch()
+    cluster.ask("scancel", "--signal=USR1", job.id)
+    log = job.wait(180).ok().log
+    assert log.count("Handling auto-requeue signal") == log.count("step 1 loss") == 1, log
+    assert job.field("Restarts") == "1" and "step 12 loss" in log and "will not" not in log, log
 
 
 @pytest.mark.waits
@@ -106,6 +123,22 @@ def test_a_node_that_is_cut_off_ends_the_job(cluster, submit, held):
     wait_for(lambda: "rank 1 on gcn2 stopped answering" in job.log)
     cluster.ask("ip", "link", "set", "eno1np0", "up", on="gcn2")
     job.wait().failed()
+
+
+@pytest.mark.matrix
+def test_a_breakpoint_shows_its_prompt_in_salloc(cluster, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os\nif os.environ['RANK'] == '1':\n    breakpoint()\nprint('done')"
+    )
+    (tmp_path / "terminal.py").write_text(
+        "import os, pty, sys\n"
+        "def read(fd):\n"
+        "    data = os.read(fd, 4096)\n"
+        "    os.write(fd, b'continue\\n' * (b'(Pdb)' in data))\n"
+        "    return data\n"
+        f"pty.spawn(['bash', '{ROOT}/submit.sh', 'train.py'], read)"
+    )
+    assert cluster.salloc(f"-N2 {ONE_EACH}", "python terminal.py").wait(40).ok().log.count("done") >= 2
 
 
 def test_salloc_and_a_wrong_interface(cluster, tmp_path):

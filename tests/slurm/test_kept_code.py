@@ -13,7 +13,7 @@ from cluster import ONE_EACH
 from harness import ROOT, TASKS, beyond, free_port
 
 LOOP = """
-import os, signal, sys, torch, multinode
+import importlib, os, signal, sys, torch, multinode
 from pathlib import Path
 from parts import early
 job = multinode.join(accelerator="cpu", devices=2)
@@ -25,9 +25,9 @@ for step in job.steps(checkpoints.restore(state), int(sys.argv[1])):
         Path("struck").touch()
         os.kill(os.getpid(), signal.SIGKILL)
     if step == 3:
-        import parts.late
+        late = importlib.import_module('parts.' + 'late')
         data = Path(early.__file__).with_name("data.txt").read_text()
-        job.say(f"ran old {early.AGE} {parts.late.AGE} {data}")
+        job.say(f"ran old {early.AGE} {late.AGE} {data}")
     checkpoints.save(step, state)
 job.finish()
 """
@@ -44,9 +44,7 @@ def project(tmp_path):
 
 def kept(run):
     return {
-        path.name
-        for path in run.glob("code/*/files/**/*")
-        if path.is_file() and "multinode" not in path.parts[len(run.parts) :]
+        path.name for path in run.glob("code/*/files/**/*") if path.is_file() and "my project" in path.parts
     }
 
 
@@ -57,7 +55,10 @@ def test_a_restart_runs_the_copy_and_a_resume_by_hand_says_what_differs(shell, p
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "First"], check=True)
     log = shell(sys.executable, project / "train.py", 3).wait().ok().log
     assert "restart 1 of 3" in log and "ran old old old data" in log
-    assert kept(run) == {"train.py", "early.py", "late.py"} and (run / "code/1").stat().st_mode & 0o077 == 0
+    assert (
+        kept(run) == {"train.py", "early.py", "late.py", "unused.py"}
+        and (run / "code/1").stat().st_mode & 0o077 == 0
+    )
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     assert json.loads((run / "code/1/code.json").read_text())["commit"] == commit
 
@@ -66,7 +67,6 @@ def test_a_restart_runs_the_copy_and_a_resume_by_hand_says_what_differs(shell, p
     assert "ran new new new" in log and re.search(r"differs.*train.py, .*early.py, .*late.py", log)
 
 
-@pytest.mark.matrix
 def test_a_restart_does_not_need_todays_files_to_work(shell, project):
     log = shell(sys.executable, project / "train.py", 3, env={"ADDED": "half an edit ("}).wait().ok().log
     assert "ran old old old" in log
@@ -101,7 +101,7 @@ def test_secrets_and_data_are_not_copied_and_a_change_in_them_stops_a_restart(sh
     (project / "parts/early.py").write_text(f"AGE = 'old'\n{line}")
     result = shell(sys.executable, project / "train.py", 3).wait()
     result.failed("early.py has changed since this job started")
-    assert kept(run) == {"train.py", "late.py"} and "ran old" not in result.log
+    assert kept(run) == {"train.py", "late.py", "unused.py"} and "ran old" not in result.log
 
 
 @pytest.mark.quick

@@ -11,8 +11,7 @@ import pytest
 from cluster import ONE_EACH
 from harness import ROOT, TASKS, beyond, rows, steps_saved, wait_for, words
 
-from multinode.cluster.restart.requeue import count_stalls, requeue
-from multinode.errors import JobError
+from multinode.cluster.restart.requeue import requeue
 
 pytestmark = pytest.mark.waits
 
@@ -118,6 +117,7 @@ def test_without_requeueing_the_printed_command_continues(cluster, submit, tiny,
     job = submit("vanilla", "--no-requeue")
     cluster.ask("scancel", "--signal=USR1", job.id)
     command = job.wait().ok().log.partition("To continue the run: ")[2]
+    assert "--time=01:00:00" in command and "--cpus-per-task=16" in command
     cluster.ask(*shlex.split(command))
     wait_for(lambda: not cluster.ask("squeue", "--noheader"))
     bare.follows(run, tiny)
@@ -137,28 +137,10 @@ def test_a_signal_to_the_whole_job_does_not_fail_the_requeue(monkeypatch, tmp_pa
     assert signal.Signals[name] not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
-@pytest.mark.quick
-def test_restarts_without_progress_are_counted_and_end(monkeypatch):
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setenv("ENVIRONMENT", "BATCH")
-
-    launches = []
-
-    def start(restarts, step):
-        monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
-        stalls = count_stalls(launches, step)
-        launches.append({"job": "7", "requeues": restarts, "resumed": step})
-        return stalls
-
-    assert [start(*job) for job in enumerate([10, 11, 12, 14, 14, 15])] == [0, 1, 2, 0, 1, 2]
-    with pytest.raises(JobError, match="3 times in a row with no progress"):
-        start(6, 15)
-
-
 @pytest.mark.matrix
 def test_a_job_that_never_gets_going_gives_up(cluster, tiny, tmp_path):
     job = cluster.sbatch("vanilla", ONE_EACH, tiny | {"task": TASKS / "slow_import.py", "batch_size": 6})
-    for restart in range(3):
+    for restart in range(4):
         for rank in range(2):
             wait_for((tmp_path / f"importing_{restart}_{rank}").exists)
         cluster.ask("scancel", "--signal=USR1", job.id)

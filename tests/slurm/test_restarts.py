@@ -9,10 +9,7 @@ import pytest
 from cluster import ONE_EACH
 from harness import ROOT, SCRIPTS, TASKS, beyond, free_port, steps_saved, wait_for, words
 
-from multinode.cluster import handoff
-from multinode.cluster.restart import policy
-from multinode.cluster.watch import diagnosis
-from multinode.errors import InputError, JobError
+from multinode.cluster import records
 
 BAD = {"task": TASKS / "bad_node.py", "workers": 0}
 
@@ -29,7 +26,7 @@ def flags(tiny):
 
 
 def causes(run):
-    return [entry["cause"] for entry in handoff.logged(run)]
+    return [entry["cause"] for entry in records.logged(run)]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +95,7 @@ def test_a_run_without_a_name_resumes_under_torchruns_restarts(
     shell(*command, *words(flags | {"run_name": None}), env={"FAULT": "KILL:1:15"}).wait().ok()
     (run,) = (tmp_path / "runs").iterdir()
     bare.follows(run, tiny)
-    assert [entry["action"] for entry in handoff.logged(run)] == ["by torchrun"]
+    assert [entry["action"] for entry in records.logged(run)] == ["by torchrun"]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +143,7 @@ def test_a_link_that_comes_back(cluster, flags, tiny, run, held):
 
 def test_a_node_that_fails_twice_is_left_out(cluster, flags, tiny, run):
     log = cluster.sbatch("vanilla", ONE_EACH, flags | BAD, {"BAD_NODE": "gcn1"}).wait(180).ok().log
-    assert [entry["action"] for entry in handoff.logged(run)] == ["on the same nodes", "without gcn1"], log
+    assert [entry["action"] for entry in records.logged(run)] == ["on the same nodes", "without gcn1"], log
     assert json.loads((run / "flags.json").read_text())["layout"]["hosts"] == ["gcn2"]
     bare.follows(run, tiny)
 
@@ -162,7 +159,7 @@ def test_a_spare_node_takes_a_bad_ones_place(cluster, flags, tiny, run):
 def test_a_job_that_needs_all_its_nodes_is_requeued_without_the_bad_one(cluster, flags, tiny, run):
     job = cluster.sbatch("vanilla", ONE_EACH, flags | BAD | {"context_parallel": 2}, {"BAD_NODE": "gcn2"})
     wait_for(lambda: job.field("ExcNodeList") == "gcn2" and "Held" not in job.field("Reason"), 180)
-    assert job.field("JobState") == "PENDING" and handoff.logged(run)[-1]["action"] == "requeued"
+    assert job.field("JobState") == "PENDING" and records.logged(run)[-1]["action"] == "requeued"
 
 
 @pytest.mark.waits
@@ -205,43 +202,6 @@ def test_a_straggler_is_named_and_noise_is_not(train, tiny, script, strategy, ki
     log = train(script, 2, flags, strategy=strategy, env={"SLOW": kind}).ok().log
     named = re.findall(r"rank (\d) on \S+ is a straggler in (\w+)", log)
     assert named == ([] if kind == "noise" else [("1", kind.split()[0])]), log
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    "error, kind",
-    [
-        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "hardware"),
-        (ConnectionResetError(), "hardware"),
-        (RuntimeError("CUDA error: device-side assert triggered"), "error"),
-        (KeyError("text"), "error"),
-        (RuntimeError("CUDA error: out of memory"), "final"),
-        (InputError("bad"), "final"),
-        (JobError("the loss is not finite"), "final"),
-    ],
-)
-def test_the_kinds_of_errors(error, kind):
-    assert diagnosis.kind_of(error) == kind
-
-
-@pytest.mark.quick
-def test_restarts_are_counted_from_the_last_new_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setenv(handoff.FOLDER, str(tmp_path))
-    handoff.write_for_supervisor(max_restarts=2, nodes=["a", "a"], run=str(tmp_path))
-
-    def retried(kind="killed", step=5):
-        handoff.write_for_supervisor("failure_0", kind=kind, cause="", culprits=[1], step=step)
-        return policy.decide(tmp_path, 1, by_srun=False) is not None
-
-    assert [retried(), retried(), retried()] == [True, True, False]
-    (tmp_path / "checkpoints/step_4").mkdir(parents=True)
-    assert [retried("error"), retried("error"), retried("error", 1), retried("final")] == [
-        True,
-        False,
-        False,
-        False,
-    ]
-    assert [retried("error", 6), retried()] == [True, False]
 
 
 def test_a_kill_just_as_the_run_is_recorded_is_followed_by_a_restart(python, flags, tiny, run, tmp_path):

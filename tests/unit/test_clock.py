@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from multinode.cluster import handoff
+from multinode.cluster import records
 from multinode.cluster.restart.clock import DAY, FIRST_SAVE, Clock, best_interval
 from multinode.cluster.watch.timeline import Timeline
 from multinode.recipe.flags import Flags
@@ -52,7 +52,7 @@ def test_a_run_remembers_its_costs_and_saves_sooner_after_failures(tmp_path, mon
     assert round(clock.interval()) == 294
     timeline.end("a kill")
     for _ in range(100):
-        handoff.log(tmp_path, cause="a kill")
+        records.log(tmp_path, cause="a kill")
     timeline, clock = launch()
     assert clock.interval() == pytest.approx(125 * 0.5)
     timeline.end("done")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from multinode.cluster import slurm
 from multinode.cluster.start import launcher, network
-from multinode.cluster.watch import stacks, timeline
+from multinode.cluster.watch import probe, timeline
 from multinode.errors import JobError
 
 pytestmark = pytest.mark.quick
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.quick
 def test_a_heartbeat_keeps_no_tensor_alive():
     def forward():
         logits = torch.zeros(1)
-        heartbeat = threading.Thread(target=stacks.observe, args=(stacks.Status(), True))
+        heartbeat = threading.Thread(target=probe.look, args=[True])
         heartbeat.start()
         heartbeat.join()
         return weakref.ref(logits)

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from multinode.cluster import handoff, slurm
+from multinode.cluster import records, slurm
 from multinode.cluster.restart import imports
 from multinode.files import KEPT_CODE, cache_folder, replacing, writing
 
@@ -44,15 +44,21 @@ class Snapshot:
     modules: dict[str, Path]
     contents: dict[Path, bytes]  # the script and the task first
     commit: str | None
+    folders: set[str]  # of sys.path, which the script may add to
 
 
 def take(files: Iterable[Path]) -> Snapshot:
     scripts = running_scripts()
     named = [file.absolute() for file in [*scripts, Path(sys.argv[0]), *files] if file.is_file()]
-    modules = imports.reachable([file for file in named if file.suffix == ".py"], imports.loaded())
+    loaded = imports.loaded()  # these come first, in case the copy has no room for all
+    # A package that pip has installed as editable need not be in a folder of sys.path.
+    homes = [
+        str(file.parents[1]) for name, file in loaded.items() if "." not in name and file.stem == "__init__"
+    ]
+    modules = loaded | imports.importable([*sys.path, *homes]) | loaded
     commit = git_commit(named[0].parent) if named else None
     script, wrapped = scripts[0] if scripts else None, scripts[-1] if scripts[1:] else None
-    return Snapshot(script, wrapped, modules, read([*named, *modules.values()]), commit)
+    return Snapshot(script, wrapped, modules, read([*named, *modules.values()]), commit, set(sys.path))
 
 
 def running_scripts() -> list[Path]:
@@ -86,9 +92,7 @@ def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
     """Write the copy, unless the run has the same already. Returns what to tell the user."""
     if KEPT_CODE in os.environ:
         return [f"Running the code that this job started with, from {os.environ[KEPT_CODE]}."]
-    # Folders may have joined sys.path since, and what is really loaded counts for more than a guess.
-    loaded = imports.loaded()
-    later = imports.reachable([], loaded, known=source.modules) | loaded
+    later = imports.importable(set(sys.path) - source.folders) | imports.loaded()
     contents = source.contents | read(set(later.values()) - source.contents.keys())
     source = replace(source, modules=source.modules | later, contents=contents)
     record = describe(source)
@@ -103,8 +107,8 @@ def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
             shutil.rmtree(folder.with_name(str(number)), ignore_errors=True)
         if left_out := [file for file, about in record["files"].items() if not about["copy"]]:
             notes.append(
-                f"The run keeps no copy of {listed(left_out)}, for its size or since it may hold a secret. "
-                "If it changes, this job cannot restart or requeue."
+                f"The run keeps no copy of {imports.listed(left_out)}, for its size or since it may hold a "
+                "secret. If that changes and the script uses it, this job cannot restart or requeue."
             )
     try:
         for starter in starters(agents, restarted_only=False):
@@ -184,29 +188,25 @@ def differences(before: dict[str, Any], now: dict[str, Any], folder: Path) -> li
         return []
     commit = f", at commit {before['commit'][:12]}" if before["commit"] else ""
     return [
-        f"Changed: the code differs from the last job's in {listed(changed)}. "
+        f"Changed: the code differs from the last job's in {imports.listed(changed)}. "
         f"That job's is in {folder}{commit}."
     ]
 
 
-def listed(files: list[str]) -> str:
-    return ", ".join(files[:8]) + (f" and {len(files) - 8} more" if len(files) > 8 else "")
-
-
 def pointer(starter: str, arguments: list[str]) -> Path:
-    """The file in which a command notes its copy, under the name of what may start that command again."""
-    folder = Path(os.environ[handoff.FOLDER]) if starter == "supervisor" else cache_folder() / "started"
+    """The file that leads a restarted command to its copy. `starter` is the job, torchrun or our loop."""
+    folder = Path(os.environ[records.FOLDER]) if starter == "supervisor" else cache_folder() / "started"
     return folder / f"code_{checksum(repr([starter, os.getcwd(), arguments]).encode())[:32]}"
 
 
 def starters(agents: Iterable[str], restarted_only: bool) -> list[str]:
     """A batch job may run one command twice, so its name counts for the copy only once it has restarted."""
     names = [agent for agent in agents if agent and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))]
-    if restarted_only and not slurm.restarted() and not handoff.count():
+    if restarted_only and not slurm.restarted() and not records.count():
         return names
     if slurm.in_batch_job():
         return [*names, f"{os.environ.get('SLURM_CLUSTER_NAME')} {slurm.this_job()}"]
-    return [*names, "supervisor"] if handoff.supervised() else names
+    return [*names, "supervisor"] if records.supervised() else names
 
 
 def remember(file: Path, copy: Path) -> None:
@@ -221,7 +221,7 @@ def remember(file: Path, copy: Path) -> None:
 
 def find_copy(arguments: list[str]) -> Path | None:
     """The copy that this same command made, before it was restarted or requeued."""
-    for starter in starters([handoff.torchrun_agent()], restarted_only=True):
+    for starter in starters([records.torchrun_agent()], restarted_only=True):
         if os.path.exists(file := pointer(starter, arguments)):
             copy = Path(os.fsdecode(file.read_bytes()))
             return copy if read_record(copy).get("script") else None

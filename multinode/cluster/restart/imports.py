@@ -1,16 +1,16 @@
-"""Find the user's own modules: those that are imported, or may be later, and that pip has not installed."""
+"""Find the user's own modules: those that pip has not installed, whether they are imported yet or not."""
 
+import contextlib
 import importlib.util
+import itertools
 import os
-import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w., \t]+)", re.MULTILINE)
-MOST_FILES = 2000
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+MOST_NAMES, MOST_IN_A_FOLDER = 5000, 500  # that we look at, since a project may hold its data too
 
 
 def is_own(file: str) -> bool:
@@ -25,53 +25,47 @@ def loaded() -> dict[str, Path]:
     return {name: Path(file) for name, file in files.items() if name != "__main__"}
 
 
-def reachable(scripts: Iterable[Path], imported: Iterable[str], known: Iterable[str] = ()) -> dict[str, Path]:
-    """By name, the nearest to the scripts first. An import that has not run yet counts too."""
-    found: dict[str, Path] = {}
-    waiting, seen = deque(name for script in scripts for name in imported_by(script, "")), set(known)
-    waiting += imported
-    while waiting and len(found) < MOST_FILES:
-        name = waiting.popleft()
-        if name in seen:
-            continue
-        seen.add(name)
-        if not (file := locate(name)):
-            continue
-        found[name], package = file, name.rpartition(".")[0]
-        waiting += [package] if package else []
-        if file.name == "__init__.py":  # a package often imports its modules by names that it computes
-            package = name
-            waiting += (f"{name}.{other.stem}" for other in sorted(file.parent.glob("*.py")) if other != file)
-        waiting += imported_by(file, package)
+def importable(folders: Iterable[str]) -> dict[str, Path]:
+    """By name, what `import` would find in these folders of sys.path. Nothing is imported."""
+    found = {}
+    for folder in {Path(folder).absolute() for folder in folders if is_own(f"{os.path.abspath(folder)}/.py")}:
+        places: dict[str, list[str]] = {}
+        for file in sources(folder):
+            parts = file.relative_to(folder).with_suffix("").parts
+            if parts[0] not in places:
+                places[parts[0]] = where(parts[0])
+            if str(folder / file.relative_to(folder).parts[0]) in places[parts[0]]:
+                found[".".join(parts).removesuffix(".__init__")] = file
     return found
 
 
-def imported_by(file: Path, package: str) -> Iterator[str]:
-    """The names that may be modules. After `from a import b`, b may also be a function."""
-    try:
-        text = file.read_text(errors="replace")
-    except OSError:
-        return
-    for source, listed in IMPORT.findall(text):
-        names = [part.split()[0] for part in re.sub(r"#.*|\(", "", listed).split(",") if part.strip()]
-        if source.startswith("."):
-            try:
-                source = importlib.util.resolve_name(source, package)
-            except ImportError:
-                continue
-        yield from [source, *(f"{source}.{name}" for name in names)] if source else names
+def where(name: str) -> list[str]:
+    """The file or the folders that Python would take for this name, which may be an installed package's."""
+    with contextlib.suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(name):
+            return [os.path.abspath(path) for path in spec.submodule_search_locations or [spec.origin or ""]]
+    return []
 
 
-def locate(name: str) -> Path | None:
-    """The file of one of the user's modules. Nothing is imported."""
-    top, *inner = name.split(".")
-    try:
-        spec = importlib.util.find_spec(top)
-    except (ImportError, ValueError):
-        return None
-    if not spec:
-        return None
-    files = [spec.origin] if spec.origin and not inner else []
-    for folder in (spec.submodule_search_locations or []) if inner else []:
-        files += [os.path.join(folder, *inner, "__init__.py"), os.path.join(folder, *inner) + ".py"]
-    return next((Path(file).absolute() for file in files if is_own(file) and os.path.isfile(file)), None)
+def sources(root: Path) -> Iterator[Path]:
+    """The Python files under a folder. Subfolders of one that has none come last, as they may be data."""
+    waiting, budget = deque([root]), MOST_NAMES
+    while waiting and budget > 0:
+        with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as listing:
+            entries = list(itertools.islice(listing, MOST_IN_A_FOLDER))
+            budget -= len(entries) + 10
+            if any(entry.name in ("pyvenv.cfg", "conda-meta", "code.json") for entry in entries):
+                continue  # an environment, or a run's copy of the code
+            named = [entry for entry in entries if entry.name.removesuffix(".py").isidentifier()]
+            files = [Path(entry) for entry in named if entry.name.endswith(".py")]
+            folders = [Path(entry) for entry in named if entry.is_dir() and entry.name != "__pycache__"]
+            (waiting.extendleft if files else waiting.extend)(folders)
+            yield from files
+
+
+def edited(folder: Path, since: float) -> list[str]:
+    return [str(file) for file in sources(folder) if os.path.exists(file) and file.stat().st_mtime > since]
+
+
+def listed(files: list[str]) -> str:
+    return ", ".join(files[:8]) + (f" and {len(files) - 8} more" if len(files) > 8 else "")

@@ -36,8 +36,19 @@ class KeptFinder:
         digest = os.path.isfile(file) and hashlib.sha256(Path(file).read_bytes()).hexdigest()
         return bool(digest == self.files[file]["sha256"])
 
+    def refuse_changed(self, file: str) -> None:
+        if not self.is_unchanged(file):
+            print(
+                f"multinode: {file} has changed since this job started, and cannot be run from "
+                f"{self.folder}. To go on with today's files, submit the job again.",
+                file=sys.stderr,
+            )
+            sys.exit(2)
+
     def loader(self, name: str, file: str) -> importlib.machinery.SourceFileLoader:
-        if self.is_unchanged(file) or not self.files[file]["copy"]:
+        if not self.files[file]["copy"]:
+            self.refuse_changed(file)
+        if self.is_unchanged(file):
             return importlib.machinery.SourceFileLoader(name, file)
         return KeptLoader(name, file, (self.folder / self.files[file]["copy"]).read_bytes())
 
@@ -54,15 +65,11 @@ def main() -> None:
     folder = Path(__file__).absolute().parent
     record = json.loads((folder / "code.json").read_text())
     finder, script = KeptFinder(folder, record), record["script"]
+    modules = set(record["modules"].values())  # these matter only once they are imported
     for file, about in record["files"].items():
         # A profiler, or another program that runs the script, reads it from its own path.
-        if (not about["copy"] or file == record["wrapped"]) and not finder.is_unchanged(file):
-            print(
-                f"multinode: {file} has changed since this job started, and cannot be run from {folder}. "
-                "To go on with today's files, submit the job again.",
-                file=sys.stderr,
-            )
-            sys.exit(2)
+        if (not about["copy"] and file not in modules) or file == record["wrapped"]:
+            finder.refuse_changed(file)
 
     os.environ["MULTINODE_CODE"] = str(folder)
     sys.meta_path.insert(0, finder)

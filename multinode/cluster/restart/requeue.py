@@ -1,9 +1,10 @@
 """Put a job back in the queue, but not for ever."""
 
-from typing import Any
+from pathlib import Path
 
-from multinode.cluster import slurm
-from multinode.errors import JobError
+from multinode.cluster import records, slurm
+from multinode.cluster.restart import policy
+from multinode.errors import InputError, JobError
 
 MOST_STALLS = 3
 
@@ -19,19 +20,20 @@ def requeue() -> str | None:
     return None
 
 
-def count_stalls(launches: list[dict[str, Any]], step: int) -> int:
-    """How many requeues in a row have got no further than `step`, by the run's earlier launches."""
-    stalls, reached = 0, step
-    for launch in reversed(launches if slurm.in_batch_job() else []):
-        if launch.get("resumed") is None:  # it ended before it had found its checkpoint
-            continue
-        # One step is no progress: a job that is signalled while it starts still trains that many.
-        if launch["job"] != slurm.job_id() or reached > launch["resumed"] + 1:
-            break
-        stalls, reached = slurm.restarted() - launch["requeues"], launch["resumed"]
-    if stalls >= MOST_STALLS:
-        raise JobError(
-            f"job {slurm.job_id()} was restarted {stalls} times in a row with no progress, and gives up at "
-            f"step {step}. Its time limit must exceed its start-up plus the warning that --signal asks for."
+def count(home: Path, saved: float, cause: str, least: float = 0, limit: int = MOST_STALLS) -> None:
+    """After a requeue, add it to the job's history, and give up if several have brought no checkpoint.
+
+    `saved` is the step or the time of the newest one. It is progress if it has grown by more than `least`.
+    """
+    history, requeues = records.history(home), slurm.restarted()
+    if not requeues or any(entry["requeues"] == requeues for entry in history):
+        return
+    entry = {"cause": cause, "hosts": [], "action": "requeued", "from_step": saved}
+    entry["progress"] = not history or saved - history[-1]["from_step"] > least
+    records.log(home, **entry, starter=records.starter(), requeues=requeues)
+    if policy.fruitless([*history, entry]) > limit:
+        raise InputError(
+            f"job {slurm.this_job()} was started again {limit} times in a row with no progress, and gives "
+            "up. Its time limit must exceed its start-up, plus the time to its next checkpoint, plus the "
+            "warning that --signal asks for."
         )
-    return stalls

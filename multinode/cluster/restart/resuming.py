@@ -3,12 +3,18 @@
 import contextlib
 import glob
 import os
+import re
 import shlex
+import statistics
+import zlib
 from pathlib import Path
+from typing import Any
 
-from multinode.cluster import handoff, slurm
-from multinode.cluster.restart.requeue import MOST_STALLS
-from multinode.errors import InputError, JobError
+from multinode.cluster import records, slurm
+from multinode.cluster.restart import imports, requeue
+from multinode.cluster.restart.policy import History
+from multinode.errors import InputError
+from multinode.files import saved_steps
 
 ARGUMENTS = "MULTINODE_RESUME_ARGS"
 CHECKPOINTS = "MULTINODE_CHECKPOINTS"  # a glob that matches the script's checkpoints
@@ -21,78 +27,105 @@ def is_possible() -> bool:
     return ARGUMENTS in os.environ
 
 
-def newest() -> tuple[float, str]:
-    """The time and the path of the newest checkpoint, or 0 and nothing."""
-    found = [(0.0, "")]
-    for path in glob.glob(os.path.expanduser(os.environ.get(CHECKPOINTS, ""))):
-        with contextlib.suppress(OSError):
-            found.append((os.path.getmtime(path), path))
-    return max(found)
-
-
-def arguments(logs: Path) -> tuple[list[str], list[str]]:
-    """What to add to the script's arguments, and what to tell the user. `logs` has this job's records."""
+def read_arguments() -> list[str]:
+    """The words to add, once both variables have been checked."""
     try:
-        words = shlex.split(os.environ.get(ARGUMENTS, ""))
+        words = [slurm.fill_in(word) for word in shlex.split(os.environ.get(ARGUMENTS, ""))]
     except ValueError as error:
         raise InputError(f"{ARGUMENTS} cannot be split into words: {error}") from None
     if CHECKPOINTS in os.environ and not is_possible():
         raise InputError(f"{CHECKPOINTS} is set, but not how the script resumes: {HOW}.")
     if CHECKPOINTS not in os.environ and any(NEWEST in word for word in words):
         raise InputError(f"{ARGUMENTS} has {NEWEST}, so set {CHECKPOINTS} to a pattern such as 'out/step_*'.")
-    if not handoff.count() and not slurm.restarted():
-        return [], []
-    if not is_possible():
-        if handoff.count() or (logs / "joined").exists():
-            return [], []
+    if CHECKPOINTS in os.environ and (index := os.environ.get("SLURM_ARRAY_TASK_ID")):
+        own = rf"(?<![\d*?\]])({index}|{slurm.job_id()})(?![\d*?\[])"  # 1* would match element 10 too
+        if not re.search(own, slurm.fill_in(f"{Path.cwd().name}/{os.environ[CHECKPOINTS]}")):
+            raise InputError(
+                f"{CHECKPOINTS}={os.environ[CHECKPOINTS]} would match the checkpoints of the array's other "
+                "elements too. Put %a or {job} in it, with no wildcard beside that, as in 'sweep/%a/*.ckpt'."
+            )
+    return words
+
+
+def checkpoints(started: float, history: History) -> list[list[Any]]:
+    """The time and the path of each that this job has saved and may yet load, the newest first."""
+    pattern = os.path.expanduser(slurm.fill_in(os.environ.get(CHECKPOINTS, "")))
+    found: list[Any] = [[saved_at(Path(path)), path] for path in glob.glob(pattern, recursive=True)]
+    unloadable = [entry["resumed_from"] for entry in history if entry.get("unloadable")]
+    return sorted((one for one in found if one[0] >= started and one not in unloadable), reverse=True)
+
+
+def saved_at(path: Path) -> float:
+    """For a folder, when most of it was written. A file of scores that is added later does not count."""
+    times: list[float] = []
+    for file in [path, *path.rglob("*")]:
+        with contextlib.suppress(OSError):
+            about = file.stat()
+            times += [about.st_mtime] * (file.is_file() * -(-about.st_size // 2**20))  # once for each MB
+    return statistics.median_low(times or [-1])
+
+
+def prepare(command: list[str], logs: Path) -> dict[str, Any]:
+    """On rank 0: the arguments to add, what to tell the user, and the command's record in `logs`."""
+    words, again = read_arguments(), bool(records.count() or slurm.restarted())
+    record = logs / f"command_{zlib.crc32(repr(command).encode()):08x}.json"  # a job may run several
+    earlier = [file for file in [record, *logs.glob("command_*.json")] if again and os.path.exists(file)]
+    plan: dict[str, Any] = {"resume": [], "notes": [], "record": str(record), "resumed_from": None}
+    try:
+        if not earlier:
+            logs.mkdir(parents=True, exist_ok=True)
+            record.write_text("{}")
+            records.update(record, started=record.stat().st_mtime)  # by the clock that dates checkpoints
+            return plan | records.read(record)
+    except OSError as error:
+        if is_possible() or again:
+            raise InputError(f"cannot write {record}, by which the job resumes: {error.strerror}") from None
+        return plan | {"started": 0}
+
+    known = records.read(earlier[0])
+    plan["started"] = started = known.get("started", 0)
+    if not is_possible() and not records.count() and not known.get("resumes_itself"):
         raise InputError(
             "Slurm has requeued this job, and the script would start from scratch over its own checkpoints. "
             f"Submit it again with the flags that resume it. For a job that goes on by itself, {HOW}."
         )
-    saved, path = newest()
-    if not handoff.count():
-        count_requeue(logs, saved)
-    if CHECKPOINTS in os.environ and not path:
-        return [], [
-            f"Nothing matches {os.environ[CHECKPOINTS]} yet, so the script starts from the beginning."
-        ]
-    words = [word.replace(NEWEST, path) for word in words]
-    return words, [f"Resuming with {shlex.join(words) or 'the same arguments'}."]
-
-
-def count_requeue(logs: Path, saved: float) -> None:
-    """A script that never saves within its time limit would be requeued for ever."""
-    stalls = sum(entry["saved"] == saved for entry in handoff.logged(logs))
-    handoff.log(logs, saved=saved)
-    if CHECKPOINTS in os.environ and stalls >= MOST_STALLS:
-        raise InputError(f"giving up: the job was requeued {MOST_STALLS} times with no new checkpoint.")
-    if stalls >= MOST_REQUEUES:
-        raise InputError(
-            f"giving up after {MOST_REQUEUES} requeues. If {CHECKPOINTS} names the script's checkpoints, "
-            "a job goes on for as long as it saves new ones."
-        )
-
-
-def note_joined(logs: Path) -> None:
-    """A script that calls multinode.join() resumes by itself, so Slurm may requeue it."""
-    with contextlib.suppress(OSError):
-        (logs / "joined").touch()
-
-
-def why_no_requeue() -> str | None:
+    if "first_run" not in known and (edited := imports.edited(Path(command[0]).parent, started)):
+        plan["notes"].append(f"Warning: {imports.listed(edited)} changed since this job first started.")
     if not is_possible():
-        return f"its script would start from scratch. Next time, {HOW}"
-    with contextlib.suppress(JobError):
-        if slurm.job_fields().get("Requeue") == "0":
-            return "it was submitted with --no-requeue"
-    return None
+        return plan
+    found = checkpoints(started, history := records.history(logs))
+    limit = requeue.MOST_STALLS if CHECKPOINTS in os.environ else MOST_REQUEUES
+    requeue.count(logs, found[0][0] if found else 0, "requeued by Slurm or at the time limit", limit=limit)
+    if CHECKPOINTS in os.environ and not found:
+        pattern = os.environ[CHECKPOINTS]
+        plan["notes"].append(f"This job has saved nothing that matches {pattern}, so it gets no {ARGUMENTS}.")
+        return plan
+    if history and history[-1].get("unloadable"):
+        plan["notes"].append(
+            f"The script failed before its first step from {history[-1]['resumed_from'][1]}."
+        )
+    if any(NEWEST in word for word in words):
+        plan["resumed_from"], words = found[0], [word.replace(NEWEST, found[0][1]) for word in words]
+    told = f"Resuming with {shlex.join(words)}." if words else "Starting again with the same arguments."
+    return plan | {"resume": words, "notes": [*plan["notes"], told]}
+
+
+def refuse_another_run(record: Path | None, run: Path) -> None:
+    """A script that has joined must come back to the run folder that it has saved in."""
+    before = Path(records.read(record).get("first_run", run)).absolute()
+    if (records.count() or slurm.restarted()) and before.resolve() != run.resolve() and saved_steps(before):
+        raise InputError(
+            f"the script was started again to go on with {before}, but now gives Checkpoints the folder "
+            f"{run}. It would train from the beginning. Name the folder by the job's id, and not by the time."
+        )
+    records.update(record, first_run=str(run.absolute()))
 
 
 def advice(step: int) -> str:
     """For the end of a failure's report."""
     if not is_possible() and step:
         return f" The script is not restarted, since it would start from scratch. To allow it, {HOW}."
-    if step or CHECKPOINTS in os.environ or not (handoff.count() or slurm.restarted()):
+    if step or CHECKPOINTS in os.environ or not (records.count() or slurm.restarted()):
         return ""
     return (
         f" The script failed as it resumed. If it had not saved yet, submit it again, and set {CHECKPOINTS} "

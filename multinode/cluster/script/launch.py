@@ -1,25 +1,23 @@
 """Start a monitor for each rank, hold the roll call, and give the script all that torchrun would."""
 
-import json
 import os
 import signal
 import socket
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
-from multinode.cluster import handoff, joining, signals, slurm
+from multinode.cluster import joining, records, signals, slurm
 from multinode.cluster.link import Message
 from multinode.cluster.ranks import by_node
-from multinode.cluster.restart import code, resuming, supervisor
+from multinode.cluster.restart import code, loop, resuming
 from multinode.cluster.script import accelerate_config
-from multinode.cluster.script.monitor import Monitor
+from multinode.cluster.script.child import GRACE, Child
+from multinode.cluster.script.monitor import ScriptMonitor
 from multinode.cluster.start import launcher, network, rendezvous
-from multinode.cluster.start.launcher import Place
 from multinode.cluster.start.rendezvous import Rendezvous
 from multinode.console import say
-from multinode.errors import InputError, JobError
+from multinode.errors import InputError
 
 
 def run(
@@ -36,64 +34,50 @@ def run(
             raise InputError(f"there is no script {command[0]} in {os.getcwd()} on {socket.gethostname()}")
         processes = launcher.processes_to_start(place, devices, "auto", os.environ)
         if place.launcher == "python":
-            return supervisor.run(processes, place)
-        joining.start_ranks(place, processes, devices)
+            return loop.run(processes, place, GRACE)
+        joining.start_ranks(place, processes, devices, GRACE)
         plan = make_plan(command, config) if place.is_rank_0 else {}
 
-    before = dict(os.environ)
-    met = roll_call(place, {"facts": joining.versions(), "plan": plan}, devices, timeout)
+    met = rendezvous.meet(place, {"facts": joining.versions(), "plan": plan}, timeout)
     plan = met.members[0]["plan"]
-    if not resuming.is_possible():
-        max_restarts = 0
+    with joining.agreeing(met, timeout):
+        joining.refuse_disagreement(list(enumerate(member["facts"] for member in met.members)), met.ranks)
+        notes = launcher.check_layout(met.ranks.hosts, place, None, devices, os.environ) + plan["notes"]
+        if len(met.members) == 1:  # which needed no port for the roll call
+            with rendezvous.listen(place, timeout) as listener:
+                met.members[0]["port"] = listener.getsockname()[1]
+        if met.members[0]["port"] != place.port:
+            notes.append(f"Port {place.port} is busy, so MASTER_PORT is {met.members[0]['port']}.")
+    max_restarts, record = max_restarts * resuming.is_possible(), Path(plan["record"])
     if met.rank == 0:
-        handoff.name_step()
-        handoff.write_for_supervisor(
-            max_restarts=max_restarts, nodes=met.ranks.slurm_nodes, logs=plan["logs"]
-        )
-        for note in plan["notes"]:
+        facts = {name: plan[name] for name in ("started", "resumed_from")} | {"logs": str(record.parent)}
+        records.note_start(max_restarts=max_restarts, nodes=met.ranks.slurm_nodes, **facts)
+        for note in notes:
             say(note)
 
-    logs = Path(plan["logs"])
-    env = os.environ | torchrun_variables(met, max_restarts, logs, os.environ)
-    # multinode.join() puts these back. Its own roll call needs a port that the script's store does not hold.
-    added = {name: before.get(name) for name in env if env[name] != before.get(name)}
-    added["MASTER_PORT"] = str(replace(place, port=int(env["MASTER_PORT"])).ports[1])
-    env |= plan["accelerate"] | {handoff.MONITOR: json.dumps({"pid": os.getpid(), "before": added})}
-    return Monitor(met, code.arguments_as_started(["-u", *command, *plan["resume"]]), env, logs).run()
+    added = torchrun_variables(met, max_restarts, record.parent, os.environ)
+    arguments = code.arguments_as_started(["-u", *command, *plan["resume"]])
+    env = os.environ | added | plan["accelerate"] | network.triton_cache(os.environ)
+    script = Child(arguments, env, record.with_name(f"rank_{met.rank}.log"), timeout)
+    # This is for multinode.join(), which also puts the variables back as they were.
+    before = {name: os.environ.get(name) for name in added}
+    script.link.send(answer={"rank": met.rank, "ranks": met.ranks, "before": before, "record": str(record)})
+    status = ScriptMonitor(record, met.rank, met.ranks, met.links, script, place.launcher, timeout).run()
+    script.close()
+    return status
 
 
 def make_plan(command: list[str], config: str | None) -> Message:
     """What rank 0 decides for all."""
     name = command[1] if command[0] == "-m" else Path(command[0]).stem
-    # A restart writes to the same logs. So does a requeue, whose supervisor is a new one.
+    # A restart writes to the same logs. So does a requeue, which has a new loop of restarts.
     stamp = slurm.this_job() if slurm.job_id() else time.strftime("%Y-%m-%d_%H-%M-%S")
-    logs = Path(handoff.facts().get("logs") or Path.cwd() / "multinode_logs" / f"{name}-{stamp}")
-    resume, notes = resuming.arguments(logs)
-    variables = {}
+    logs = Path(records.facts().get("logs") or Path.cwd() / "multinode_logs" / f"{name}-{stamp}")
+    plan: Message = resuming.prepare(command, logs) | {"accelerate": {}}
     if file := accelerate_config.find(config):
-        variables = accelerate_config.variables(file)
-        notes.append(f"Following accelerate's configuration {file}, but with this job's nodes and ranks.")
-    return {"logs": str(logs), "resume": resume, "accelerate": variables, "notes": notes}
-
-
-def roll_call(place: Place, info: Message, devices: int | None, timeout: float) -> Rendezvous:
-    """Return once all ranks have arrived, agree, and have an interface that reaches the others."""
-    met, problem = rendezvous.meet(place, info, timeout), None
-    try:
-        joining.refuse_disagreement(met.members)
-        warnings = launcher.check_layout(met.ranks.hosts, place, None, devices, os.environ)
-        network.choose(met.members, met.rank)
-        if len(met.members) == 1:  # which needed no port for the roll call
-            with rendezvous.listen(place, timeout) as listener:
-                met.members[0]["port"] = listener.getsockname()[1]
-        if met.members[0]["port"] != place.port:
-            warnings.append(f"Port {place.port} is busy, so MASTER_PORT is {met.members[0]['port']}.")
-        for warning in warnings if met.rank == 0 else []:
-            say(warning)
-    except JobError as error:
-        problem = error
-    rendezvous.confirm(met, problem, timeout)
-    return met
+        plan["accelerate"] = accelerate_config.variables(file)
+        plan["notes"].append(f"Following accelerate's configuration {file}, with this job's nodes and ranks.")
+    return plan
 
 
 def torchrun_variables(
@@ -113,10 +97,11 @@ def torchrun_variables(
         "ROLE_WORLD_SIZE": len(met.members),
         "MASTER_PORT": met.members[0]["port"],  # the roll call has shown that it works
         "TORCHELASTIC_RUN_ID": logs.name,  # this makes Lightning take its ranks from here, and not from Slurm
-        "TORCHELASTIC_RESTART_COUNT": handoff.count() + slurm.restarted(),
+        "TORCHELASTIC_RESTART_COUNT": records.count() + slurm.restarted(),
         "TORCHELASTIC_MAX_RESTARTS": max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,  # the script's rank 0 starts the store
         "TORCHELASTIC_ERROR_FILE": logs / f"error_{met.rank}.json",
+        "HYDRA_FULL_ERROR": env.get("HYDRA_FULL_ERROR", 1),  # or Hydra would hide an exception from us
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
     }
     if len(node) > 1:

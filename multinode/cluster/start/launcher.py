@@ -8,8 +8,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from multinode.cluster import handoff, slurm
+from multinode.cluster import slurm
 from multinode.errors import InputError
+
+MONITOR = "multinode run"  # the launcher of a script that has a monitor as its parent
 
 
 @dataclass
@@ -191,11 +193,9 @@ def check_layout(
             f"--nodes={nodes}, but the launcher gave {len(counts)} ({', '.join(counts)}). "
             f"Request the nodes from Slurm: sbatch --nodes={nodes} vanilla.sh ..."
         )
-    # Ranks that --devices has started are as many as it says, so only `multinode run` can have others.
-    starter = "multinode run" if place.launcher == "environment" and handoff.FOLDER in env else place.launcher
-    if starter in ("srun", "torchrun", "mpirun", "multinode run") and devices not in (None, *counts.values()):
+    if place.launcher in ("srun", "torchrun", "mpirun", MONITOR) and devices not in (None, *counts.values()):
         raise InputError(
-            f"devices={devices}, but {starter} started {counts[hosts[0]]} on {hosts[0]}. "
+            f"devices={devices}, but {place.launcher} started {counts[hosts[0]]} on {hosts[0]}. "
             "Leave it out, and ask the launcher for the number that you want."
         )
     allocated = number(env, "SLURM_JOB_NUM_NODES") - number(env, "MULTINODE_SPARE_NODES")

@@ -44,8 +44,8 @@ def requested(env: Mapping[str, str], present: dict[str, list[str]]) -> dict[str
     return found
 
 
-def choose(members: list[Message], rank: int) -> str:
-    """Set both variables to an interface that reaches the other ranks, and return gloo's."""
+def choose(members: list[Message], rank: int) -> None:
+    """Set both variables to an interface that reaches the other ranks."""
     me, first = members[rank], members[0]
     remote = [member for member in members if member["host"] != first["host"]]
     # The roll call has shown a route that works. A node's own hostname is no guide: it may resolve
@@ -78,7 +78,6 @@ def choose(members: list[Message], rank: int) -> str:
     for variable, value in zip(VARIABLES, (f"={chosen}", chosen), strict=True):
         os.environ[variable] = os.environ.get(variable) or value
     os.environ["MASTER_ADDR"] = me["master"] if me in remote else address
-    return chosen
 
 
 def reaches(address: str, variable: str, members: list[Message], rank: int) -> bool:
@@ -125,3 +124,9 @@ def hint(master: str) -> str:
 def is_local(connection: socket.socket) -> bool:
     peer = connection.getpeername()[0]
     return bool(peer == connection.getsockname()[0] or ip_address(peer).is_loopback)
+
+
+def triton_cache(env: Mapping[str, str]) -> dict[str, str]:
+    """A subfolder for this node, since nodes that compile into one shared folder crash."""
+    cache, host = env.get("TRITON_CACHE_DIR"), socket.gethostname()
+    return {"TRITON_CACHE_DIR": os.path.join(cache, host)} if cache and not cache.endswith(f"/{host}") else {}

@@ -42,7 +42,7 @@ class Rendezvous:
 
 
 def meet(place: Place, info: Message, timeout: float) -> Rendezvous:
-    info = info | {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
+    info = info | {"host": socket.gethostname()}
     info |= {"order": list(place.order), "world_size": place.world_size, "node_ranks": place.node_ranks}
     info |= {"node": os.environ.get("SLURMD_NODENAME")}
     info |= {"interfaces": network.requested(os.environ, network.interfaces())}
@@ -80,13 +80,18 @@ def confirm(met: Rendezvous, problem: JobError | None, timeout: float) -> None:
         verdict = verdict or answer
     if met.listener:
         met.listener.close()  # which frees the port, before any rank goes on
+    if verdict and (met.rank == 0 or has_own_terminal(met.place, met.links[0])):
+        complain(verdict["message"])
     if met.rank == 0:
-        if verdict:
-            complain(verdict["message"])
         for link in met.links.values():
             link.send(**verdict)
     if verdict:
         sys.exit(verdict["end"])
+
+
+def has_own_terminal(place: Place, link: Link) -> bool:
+    """Whether this rank reports for a node that was started by hand."""
+    return place.launcher in ("nodes", "environment") and place.reports and not network.is_local(link.socket)
 
 
 def checked(info: Message) -> Message:
@@ -243,8 +248,8 @@ def report_to_rank_0(place: Place, info: Message, timeout: float, links: list[Li
     if answer is None:
         raise JobError(f"rank 0 on {place.masters[0]} went away while the ranks were arriving")
     if "end" in answer:
-        if place.launcher in ("nodes", "environment") and place.reports and not network.is_local(link.socket):
-            complain(answer["message"])  # this node has a terminal of its own
+        if has_own_terminal(place, link):
+            complain(answer["message"])
         sys.exit(answer["end"])
     return Rendezvous(place, answer["rank"], answer["members"], {0: link})
 

@@ -14,11 +14,13 @@ from multinode.cluster import signals
 from multinode.cluster.start import secret
 from multinode.cluster.start.launcher import Place
 
-GRACE = 10  # seconds that the ranks get to explain a failure and leave by themselves
+GRACE = 10  # seconds that the ranks get to explain a failure and leave by themselves, besides any to save
 PR_SET_PDEATHSIG = 1
 
 
-def run(processes: int, place: Place, arguments: list[str], node_ranks: int | None = None) -> int:
+def run(
+    processes: int, place: Place, arguments: list[str], node_ranks: int | None = None, saving: float = 0
+) -> int:
     """Run Python with these arguments once for each rank. Returns the job's exit status."""
     with socket.socket() as reserved:
         # Bound but not listening: the kernel gives the port to nobody else, and rank 0 can still take it.
@@ -33,7 +35,7 @@ def run(processes: int, place: Place, arguments: list[str], node_ranks: int | No
                 env |= {"RANK": str(rank), "WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1"}
                 env |= {"MASTER_PORT": str(reserved.getsockname()[1]), secret.VARIABLE: own_secret}
             ranks.append(subprocess.Popen([sys.executable, *arguments], env=env, preexec_fn=follow))
-        return supervise(ranks)
+        return supervise(ranks, GRACE + saving)
 
 
 def follow() -> None:
@@ -47,7 +49,7 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def supervise(ranks: list[subprocess.Popen[bytes]]) -> int:
+def supervise(ranks: list[subprocess.Popen[bytes]], grace: float) -> int:
     def forward(number: int, frame: FrameType | None) -> None:
         if number in signals.STOPS:
             signals.note(number, frame)  # a second Ctrl-C exits here
@@ -55,14 +57,15 @@ def supervise(ranks: list[subprocess.Popen[bytes]]) -> int:
             # The terminal sends Ctrl-C to the ranks too, and they would count ours as the second.
             rank.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
-    for number in (*signals.STOPS, signal.SIGUSR2):
+    for number in signals.STOPS:
         signal.signal(number, forward)
+    signals.catch_others(forward)
     for early in list(signals.received):
         forward(signal.SIGTERM if early == signal.SIGINT else early, None)
     failed, deadline = 0, float("inf")
     while None in (statuses := [rank.poll() for rank in ranks]):
         if not failed and (failed := next(filter(None, statuses), 0)):
-            deadline = time.monotonic() + GRACE
+            deadline = time.monotonic() + grace
         if time.monotonic() > deadline:
             for rank in ranks:
                 rank.kill()

@@ -3,12 +3,15 @@
 import atexit
 import logging
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
 from multinode.cluster import signals
-from multinode.cluster.watch import stacks
+from multinode.cluster.watch.diagnosis import is_users
+from multinode.cluster.watch.probe import without_garbage_collection
 from multinode.console import say
 
 PATIENCE = 20  # seconds
@@ -41,8 +44,15 @@ def limit_exit(seconds: float = PATIENCE) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(0.1)
-            if stacks.in_users_code():
+            if in_users_code():
                 deadline = time.monotonic() + seconds
         signals.exit_now(0)
 
     threading.Thread(target=wait, daemon=True).start()  # now: Python 3.12 starts no thread once it exits
+
+
+@without_garbage_collection()
+def in_users_code() -> bool:
+    """Whether the main thread is somewhere inside it."""
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    return bool(main) and any(is_users(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(main))

@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from multinode.cluster import handoff, slurm
-from multinode.cluster.watch.diagnosis import WAITING_TO_SAVE
+from multinode.cluster import records, slurm
+from multinode.cluster.watch.state import WAITING_TO_SAVE
 from multinode.files import replacing
 
 INTERVAL = 10  # seconds between two writes
@@ -43,30 +43,35 @@ class Timeline:
         self.earlier_seconds, self.failures = 0.0, 0  # of the run's earlier launches
         self.facts: dict[str, Any] = {"started": self.since, "job": slurm.job_id(), "ended": None}
         self.facts |= {"requeues": slurm.restarted(), "from_step": None, "step": 0, "last": None}
+        self.before: dict[str, Any] = {}  # the run's last launch
         self.path: Path | None = None
         self.over, self.lock = threading.Event(), threading.Lock()
 
     def keep_in(self, run: Path) -> None:
         """From now on, write it to the run folder."""
         earlier = launches(run)
-        before, agent = (earlier or [{}])[-1], handoff.torchrun_agent()
-        same_agent = bool(agent) and before.get("agent") == agent  # which may not have counted the restart
-        self.facts |= {"agent": agent, "restart": max(handoff.count(), same_agent)}
-        self.save_seconds, self.pause_seconds = before.get("save_seconds"), before.get("pause_seconds")
-        self.log_restart(run, before)
+        self.before, agent = (earlier or [{}])[-1], records.torchrun_agent()
+        # torchrun counts a restart only on the nodes where it saw a rank fail, so its name must tell.
+        by_torchrun = bool(agent) and self.before.get("agent") == agent
+        self.facts |= {"agent": agent, "restart": max(records.count(), by_torchrun)}
+        self.save_seconds, self.pause_seconds = (
+            self.before.get("save_seconds"),
+            self.before.get("pause_seconds"),
+        )
+        if self.before and agent and self.facts["restart"]:  # our own restarts are logged as they are decided
+            records.log(
+                run, cause=self.last_launch()[0], hosts=[], step=self.before["step"], action="by torchrun"
+            )
         self.earlier_seconds = sum(sum(launch["seconds"].values()) for launch in earlier)
-        self.failures = len(handoff.logged(run))
+        self.failures = len(records.logged(run))
         self.path = run / "launches" / f"{self.facts['started']:.0f}_{os.getpid()}.json"
         threading.Thread(target=self.keep, name="timeline", daemon=True).start()
 
-    def log_restart(self, run: Path, before: dict[str, Any]) -> None:
-        """Log a restart by Slurm or torchrun. Our own supervisors log theirs."""
-        by_torchrun = self.facts["agent"] and self.facts["restart"]
-        by_slurm = slurm.restarted() and not self.facts["restart"] and before.get("job") == slurm.job_id()
-        known = not before or any(entry["time"] >= before["until"] for entry in handoff.logged(run))
-        if (by_torchrun or by_slurm) and not known:
-            cause, action = before["ended"] or "rank 0 was lost", "by torchrun" if by_torchrun else "requeued"
-            handoff.log(run, job=slurm.job_id(), cause=cause, hosts=[], step=before["step"], action=action)
+    def last_launch(self) -> tuple[str, int]:
+        """Why the launch before this one ended, and how many of its steps were no real progress."""
+        seconds = self.before.get("seconds", self.seconds)
+        # A job that is signalled while it starts still trains one step. But a step may also be a whole epoch.
+        return self.before.get("ended") or "rank 0 was lost", seconds["training"] < seconds["start-up"]
 
     def mark(self, phase: str) -> None:
         now = time.time()
@@ -87,10 +92,6 @@ class Timeline:
         if pause := self.seconds["saving"] - self.earlier_pauses:
             self.pause_seconds, self.earlier_pauses = pause, self.seconds["saving"]
         self.facts["step"], self.facts["last"] = step, last if math.isfinite(last) else None
-
-    def note_resumed(self, step: int) -> None:
-        self.facts["resumed"] = step
-        self.write()
 
     def note_save(self, seconds: float) -> None:
         self.save_seconds = seconds

@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from multinode.cluster import handoff, slurm
+from multinode.cluster import records, slurm
 from multinode.console import table
 from multinode.errors import InputError
 from multinode.recipe.flags import (
@@ -133,12 +133,12 @@ def find_run(typed: dict[str, Typed]) -> tuple[dict[str, Any], bool]:
 
 def restarted_run(out_dir: Path, run_name: str | None) -> Path | None:
     """The run that this command was training, if a launcher has started it again after a failure."""
-    if run := os.environ.get(handoff.RUN):
+    if run := os.environ.get(records.RUN):
         return Path(run)
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         for folder in map(RunFolder, [out_dir / run_name] if run_name else sorted(out_dir.glob("*"))):
             with contextlib.suppress(InputError):
-                if handoff.torchrun_agent() in folder.read()["layout"].get("agents", []):
+                if records.torchrun_agent() in folder.read()["layout"].get("agents", []):
                     return folder.path
     return None
 

@@ -5,6 +5,7 @@ import common
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 
 class Module(L.LightningModule):
@@ -30,6 +31,7 @@ trainer = L.Trainer(
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
     max_steps=common.STEPS,
     callbacks=[ModelCheckpoint(".", "saved", enable_version_counter=False)],
+    plugins=[SLURMEnvironment()] if os.environ.get("SLURM_PLUGIN") else None,
     logger=False,
     enable_progress_bar=False,
 )

@@ -1,0 +1,94 @@
+"""The files by which ranks, their monitors and the loop that restarts them tell each other of the job.
+
+That loop is configs/restart.sh under Slurm, and restart/loop.py under --devices.
+"""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from multinode.cluster import slurm
+from multinode.files import read_log, replacing
+
+FOLDER = "MULTINODE_RESTART_FOLDER"  # the loop's, which all nodes see
+COUNT = "MULTINODE_RESTART_COUNT"
+RUN = "MULTINODE_RESTART_RUN"  # the run that the ranks were training, and must now resume
+LOG = "restarts.jsonl"
+
+
+def supervised() -> bool:
+    return FOLDER in os.environ
+
+
+def count() -> int:
+    """How many times our loop or torchrun has started the ranks of this job again."""
+    return int(os.environ.get(COUNT) or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+
+
+def starter() -> str:
+    """Tells this job's entries in a log of restarts from those of earlier jobs."""
+    return slurm.this_job() if slurm.in_batch_job() else Path(os.environ.get(FOLDER, "")).name
+
+
+def read(path: Path | None) -> dict[str, Any]:
+    return json.loads(path.read_text()) if path and os.path.exists(path) else {}
+
+
+def update(path: Path | None, **news: Any) -> None:
+    """If this fails, the job only goes without a restart."""
+    if path:
+        with contextlib.suppress(OSError), replacing(path) as partial:
+            partial.write_text(json.dumps(read(path) | news))
+
+
+def job_file() -> Path | None:
+    return Path(os.environ[FOLDER], "job.json") if supervised() else None
+
+
+def facts() -> dict[str, Any]:
+    """What the ranks have told the loop so far, also before a restart."""
+    return read(job_file())
+
+
+def note(**news: Any) -> None:
+    update(job_file(), **news)
+
+
+def note_start(**news: Any) -> None:
+    """This also tells configs/restart.sh which step of the job to signal."""
+    note(**news)
+    if supervised() and "SLURM_STEP_ID" in os.environ:
+        with contextlib.suppress(OSError):
+            Path(os.environ[FOLDER], "step").write_text(f"{slurm.this_job()}.{os.environ['SLURM_STEP_ID']}")
+
+
+def report_failure(rank: int, failure: dict[str, Any]) -> None:
+    # A script may run another that calls join(). The inner one's report comes first, and says more.
+    if supervised() and not os.path.exists(path := Path(os.environ[FOLDER], f"failure_{rank}.json")):
+        update(path, **failure)
+
+
+def log(run: Path, **entry: Any) -> None:
+    with contextlib.suppress(OSError), (run / LOG).open("a") as file:
+        print(json.dumps({"time": round(time.time(), 1), "job": slurm.job_id(), **entry}), file=file)
+
+
+def logged(run: Path) -> list[dict[str, Any]]:
+    return list(read_log(run / LOG))
+
+
+def history(run: Path) -> list[dict[str, Any]]:
+    """The restarts and requeues of this job."""
+    return [entry for entry in logged(run) if entry.get("starter") == starter()]
+
+
+def torchrun_agent() -> str:
+    """A name for this node's torchrun, which outlives its ranks. It is empty under other launchers."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return ""
+    return f"{os.uname().nodename}:{os.getppid()}:{psutil.Process(os.getppid()).create_time():.0f}"

@@ -1,0 +1,182 @@
+"""An unchanged script as the child of its monitor: its output, its signals and its end."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any, BinaryIO
+
+from multinode.cluster import signals, slurm
+from multinode.cluster.start import spawn
+from multinode.cluster.watch import process
+from multinode.cluster.watch.diagnosis import Failure
+from multinode.cluster.watch.probe import STOP_AT
+from multinode.cluster.watch.state import FINISHED
+from multinode.console import say
+
+STARTUP = Path(process.__file__).with_name("startup")
+GRACE = 30  # seconds to save after another rank has failed, as under torchrun
+
+
+class Child(process.Process):
+    is_child = True
+
+    def __init__(self, arguments: list[str], env: Mapping[str, str], log: Path, timeout: float) -> None:
+        self.log, self.muted, self.over = open_log(log), False, threading.Event()
+        self.patience, self.deadline = max(150, timeout), float("inf")  # to save after TERM or Ctrl-C
+        self.came: dict[int, float | None] = {}  # signals, with the time at which the loop first saw each
+        self.passed: set[int] = set()
+        self.witness = start_witness()
+        # One channel for both streams keeps their lines in order, where they end up in one place.
+        channels = {stream: channel(stream) for stream in ([1] if os.path.sameopenfile(1, 2) else [1, 2])}
+        ours, theirs, memory = process.connect()
+        paths = os.pathsep.join(filter(None, [str(STARTUP), env.get("PYTHONPATH")]))
+        self.process = subprocess.Popen(
+            [sys.executable, *arguments],
+            env={**env, "PYTHONPATH": paths, "MULTINODE_PROBE": f"{theirs.fileno()} {memory}"},
+            stdout=channels[1][1],
+            stderr=channels[max(channels)][1],
+            pass_fds=[theirs.fileno(), memory],
+            start_new_session=True,  # as under torchrun, Ctrl-C reaches the script only through us
+            preexec_fn=prepare,
+        )
+        super().__init__(self.process.pid, ours, memory)
+        theirs.close()
+        self.readers = []
+        for stream, (source, their_end) in channels.items():
+            os.close(their_end)
+            self.readers.append(threading.Thread(target=self.copy, args=(source, stream), daemon=True))
+            self.readers[-1].start()
+        signals.install(self.note_signal)
+        signals.catch_others(self.note_signal)
+        self.came |= dict.fromkeys(signals.received)
+
+    # Its output
+
+    def copy(self, source: int, target: int) -> None:
+        with contextlib.suppress(OSError):  # a terminal ends with an error
+            left = 2**20  # bytes to copy after the script's exit, which is more than a pipe holds
+            while left > 0:
+                over = self.over.is_set()
+                if not select.select([source], [], [], 0 if over else 0.5)[0]:
+                    left *= not over
+                    continue
+                if not (data := os.read(source, 2**16)):
+                    return
+                left -= len(data) * over
+                self.write_to_log(data)
+                with contextlib.suppress(OSError), open(target, "wb", closefd=False) as shared:
+                    shared.write(b"" if self.muted else data)
+            # The script has left a process behind, which would die of SIGPIPE if nobody read its output.
+            subprocess.Popen(["cat"], stdin=source, stdout=target)
+
+    def write_to_log(self, data: bytes) -> None:
+        if self.log:
+            with contextlib.suppress(OSError):  # a full disk must not end the training
+                self.log.write(data)
+
+    def close(self) -> None:
+        """Once it has ended: pass on all of its output, however long the reader takes."""
+        self.over.set()
+        for reader in self.readers:
+            reader.join()
+        self.write_to_log(self.state.error.get("trace", "").encode(errors="backslashreplace"))
+
+    # Its signals
+
+    def note_signal(self, number: int, frame: FrameType | None) -> None:
+        self.came.setdefault(number, None)
+
+    def pass_on_signals(self, now: float) -> None:
+        """Each signal reaches the script once, though Slurm and our own parent may both send it to us."""
+        for number, since in list(self.came.items()):
+            self.came[number] = since = since or now
+            if number in self.passed and now - since > 1:
+                self.passed.remove(number)
+                del self.came[number]
+            elif number not in self.passed and now - since >= 0.2 * bool(self.witness):
+                if number == signal.SIGUSR1 and not self.handles_usr1():
+                    self.replace_witness()
+                    continue  # the script ignores it, and gets it as soon as it has a handler
+                self.passed.add(number)
+                self.pass_on(number, now)
+        if now > self.deadline and not self.state.joined:
+            self.kill_after(0)
+
+    def pass_on(self, number: int, now: float) -> None:
+        # After Ctrl-C, the process that has started this node's ranks sends them TERM as well.
+        repeated = number == signal.SIGTERM and signal.SIGINT in signals.received
+        if self.replace_witness() != -number and not repeated:
+            self.process.send_signal(number)
+        if signals.reason() == "stop":
+            self.deadline = min(self.deadline, now + self.patience)
+
+    def replace_witness(self) -> int | None:
+        """Returns its exit status, if a signal has ended it."""
+        if status := self.witness and self.witness.poll():
+            self.witness = start_witness()
+        return status or None
+
+    def stop_at(self, step: int) -> None:
+        """Send it TERM just after this optimizer step, or now if that is 0."""
+        self.words[STOP_AT] = step
+        if not step:
+            self.process.send_signal(signal.SIGTERM)
+
+    # Its end
+
+    def exit_status(self) -> int | None:
+        return self.process.poll()
+
+    def warn(self, failure: Failure) -> None:
+        self.muted = True  # its output now goes only to its own log, so that the job's ends with the cause
+        if self.state.joined and self.state.phase != FINISHED:
+            return super().warn(failure)
+        # A script that has raised is on its way out, through exit handlers that may upload its metrics.
+        if not self.state.error and not self.state.signalled:
+            self.process.send_signal(signal.SIGTERM)
+
+    def end(self) -> None:
+        self.link.socket.close()
+        self.kill_after(GRACE)
+        with contextlib.suppress(OSError):  # the children of a script that has died are no longer ours
+            os.killpg(self.pid, signal.SIGKILL)
+
+
+def start_witness() -> "subprocess.Popen[Any] | None":
+    """Some sites signal only Slurm's tasks, and others all their children. This child shows which."""
+    if not slurm.job_id():
+        return None
+    return subprocess.Popen(["sh", "-c", "read line"], stdin=subprocess.PIPE, start_new_session=True)
+
+
+def open_log(path: Path) -> BinaryIO | None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("ab", buffering=0)
+    except OSError as error:
+        say(f"Warning: cannot write {path}: {error.strerror}. This rank's output goes only to the job's log.")
+        return None
+
+
+def channel(stream: int) -> tuple[int, int]:
+    """A pipe, or a terminal if our own stream is one, since progress bars and colours depend on that."""
+    if not os.isatty(stream):
+        return os.pipe()
+    ours, theirs = os.openpty()
+    tty.setraw(theirs)
+    termios.tcsetwinsize(theirs, termios.tcgetwinsize(stream))
+    return ours, theirs
+
+
+def prepare() -> None:
+    spawn.die_with_parent()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # until the probe makes the script ignore it

@@ -1,0 +1,57 @@
+"""What a monitor knows of its rank. This is also the heartbeat that it sends to rank 0's monitor."""
+
+from typing import Any, NamedTuple
+
+FINISHED, WAITING_TO_SAVE = "finished", "waiting for the other ranks to save"  # two phases
+UNKNOWN_SIGNAL = -127  # the exit status of a script that has died, where its monitor is not its parent
+
+
+class State(NamedTuple):
+    # From the memory that the probe shares
+    marks: int = 0  # how many phases it has begun; the rank with the fewest is behind
+    step: int = 0  # in an unchanged script, the calls of an optimizer's step()
+    slow: bool = False  # in work that may rightly take longer than the timeout
+    watched: bool = False  # whether it reports its progress; if not, it may take any time
+    phase: str = ""
+
+    # From the probe's messages
+    joined: bool = False
+    stack: str = ""  # of the main thread, once that has made no progress for a second
+    in_library: bool = False  # the main thread is in a call of torch that may wait for other ranks
+    debugging: bool = False
+    compiling: bool = False
+    spawning: bool = False  # it has started processes by torch.multiprocessing.spawn
+    alone: bool = False  # it has trained past a warm-up with no process group
+    libraries: list[str] = []
+    entered: dict[str, int] = {}  # the number of each group's last collective
+    pending: list[list[Any]] = []  # the collectives that may be unfinished
+    blocking: bool = False  # under TORCH_NCCL_BLOCKING_WAIT, a rank that waits is always in a library
+    error: dict[str, Any] = {}  # an exception that has ended the script's own code
+    completing: bool = False  # after that exception, it still saves or runs its exit handlers
+    exiting: bool = False
+
+    # From the kernel
+    exit_status: int | None = None  # negative after a signal
+    out_of_memory: bool = False  # the kernel has just killed a process on this node for lack of memory
+    handles_usr1: bool = False
+    spinning: bool = False  # the main thread is on a core, as it is while it waits for the GPU
+    answers: bool = True  # the probe does, unless a long call holds Python's global lock
+    signalled: bool = False  # the monitor has had TERM or Ctrl-C
+    lost: bool = False  # the connection to this rank's monitor has closed
+
+    # In seconds
+    idle: float = 0  # with no new mark, not counting a debugger or output that nobody reads
+    late: float = 0  # the part of that in work that is not slow
+    still: float = 0  # with no new step, line or collective and no file written, or since its exit
+    quiet: float = 0  # with no file written
+    frozen: float = 0  # for which its process has been stopped
+    failing: float = 0  # since its exception or its exit
+
+    @property
+    def runs(self) -> bool:
+        return self.exit_status is None
+
+    @property
+    def where(self) -> str:
+        phase = "compiling" if self.compiling else self.phase or ("training" if self.step else "starting")
+        return f"step {self.step}, {phase}"
