@@ -92,10 +92,9 @@ def test_the_time_limit_requeues_a_script_that_can_resume(cluster, submit, held,
 
 
 @pytest.mark.waits
-def test_lightning_saves_and_requeues_itself_as_under_srun(cluster, submit, held):
-    job = submit("lightning", "hold:0:7", {"SLURM_PLUGIN": 1, "SLOW": 1})
-    held()
-    (cluster.folder / "go").touch()
+def test_lightning_saves_and_requeues_itself_as_under_srun(cluster, submit):
+    job = submit("lightning", "", {"SLURM_PLUGIN": 1})
+    wait_for(lambda: job.log.count("waiting for USR1") == 2)
     cluster.ask("scancel", "--signal=USR1", job.id)
     log = job.wait(180).ok().log
     assert log.count("Handling auto-requeue signal") == log.count("step 1 loss") == 1, log

@@ -35,7 +35,7 @@ def raised(text, **more):
 SECONDS = st.floats(0, LONG)
 CALLS = st.tuples(st.sampled_from("ab"), st.integers(1, 3), st.sampled_from(["barrier", "all_reduce"]))
 ANY_RANK = st.builds(
-    State,
+    lambda **fields: State(**fields),
     step=st.integers(0, 99),
     in_library=st.booleans(),
     spinning=st.booleans(),

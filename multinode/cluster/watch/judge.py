@@ -152,9 +152,10 @@ def notices(states: States, ranks: Ranks, rules: Rules) -> Iterator[tuple[str, s
         return
     if deadlocks.is_proven(states, STANDSTILL):
         ending = f"If they still wait after {rules.timeout:g} s, which is the timeout, the job ends."
-        yield f"deadlock {longest.stack}", f"{diagnosis.deadlock(states, ranks).message} {ending}"
+        yield f"deadlock {states[0].step}", f"{diagnosis.deadlock(states, ranks).message} {ending}"
     elif longest.still >= 2 * STANDSTILL and not any(state.debugging for state in states.values()):
+        stacks = [state.stack for state in states.values() if deadlocks.waits(state)]
         # A validation on rank 0 makes the others wait in every epoch. Only a far longer wait is told again.
-        key = f"wait {int(math.log(longest.still / 2 / STANDSTILL, 4))} {longest.stack}"
+        key = f"wait {int(math.log(longest.still / 2 / STANDSTILL, 4))} {min(stacks)}"
         where = f"ranks have waited for {longest.still:.0f} s.\n{deadlocks.describe(states, ranks)}"
         yield key, f"{where}\nThis may be long work and no hang, so the job goes on."

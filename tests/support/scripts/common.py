@@ -35,7 +35,6 @@ def report(step, loss):
 
 
 def strike(step):
-    time.sleep(float(os.environ.get("SLOW", 0)) * (step > 6))
     kind, _, place = os.environ.get("FAULT", "").partition(":")
     if place != f"{os.environ['RANK']}:{step}" or Path("struck").exists():
         return

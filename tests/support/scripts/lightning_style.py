@@ -1,5 +1,6 @@
 import os
 import sys
+import time
 
 import common
 import lightning as L
@@ -16,6 +17,10 @@ class Module(L.LightningModule):
     def training_step(self, _):
         step = self.global_step + 1
         common.strike(step)
+        # Lightning saves inside its signal handler, which hangs unless all ranks are between two collectives.
+        if step == 7 and os.environ.get("SLURM_PLUGIN") and "SLURM_RESTART_COUNT" not in os.environ:
+            print("waiting for USR1")
+            time.sleep(100)
         loss = self.model(common.batch(step))["loss"]
         common.report(step, loss.detach())
         return loss
