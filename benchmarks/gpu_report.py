@@ -25,11 +25,16 @@ LAST_START = 420  # seconds into a part, after which a test is skipped and not b
 DOCTOR_LIMIT = 120
 
 LIBRARIES, COMPILED = "tests/gpu/test_gpu_libraries.py", "tests/gpu/test_gpu_compiled.py"
-STANDALONE = "tests/gpu/test_gpu_standalone.py"
+STANDALONE, RANKS = "tests/gpu/test_gpu_standalone.py", "tests/gpu/test_gpu_ranks.py"
 PYTEST = ["pytest", "-m", "gpu", "--verbose", "--tb=short", "--no-fold-skipped", "-p", "no:cacheprovider"]
 # Each part is the arguments of `python -m`. A new file in tests/gpu/ belongs to the first.
 PARTS = {
-    "tests": [*PYTEST, "tests/gpu", *(f"--ignore={file}" for file in (LIBRARIES, COMPILED, STANDALONE))],
+    "tests": [
+        *PYTEST,
+        "tests/gpu",
+        *(f"--ignore={file}" for file in (LIBRARIES, COMPILED, STANDALONE, RANKS)),
+    ],
+    "ranks": [*PYTEST, RANKS],
     "speed": ["benchmarks.gpu", "--models=124M"],
     "libraries": [*PYTEST, LIBRARIES],
     "compiled": [*PYTEST, COMPILED],
@@ -76,7 +81,9 @@ def main(parts: list[str], rehearse: bool, report: Report, scratch: Path) -> boo
         run(["multinode", "doctor"], env, report, DOCTOR_LIMIT)
         return False
     if gpus < 2:
-        report.write("Skipped all traffic between GPUs, which needs two. Each job has one rank.")
+        report.write(
+            "There is one GPU. The part `ranks` shares it over NCCL, and the other jobs have one rank."
+        )
 
     outcomes = {part: run_part(part, rehearse, env, report) for part in parts}
     report.write("\n## Summary")
