@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -124,3 +125,24 @@ def project_file(name: str) -> Path:
     """The user's own copy of one of those files, beside the running script or here, or else ours."""
     places = (Path(sys.argv[0]).resolve().parent / name, Path.cwd() / name)
     return next((path for path in places if path.exists()), shipped() / name)
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Turn the signals that would end Python into an exception, so that `finally` removes partial files."""
+    numbers = signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
+    deadly = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup ignores HUP
+
+    def handle_with(handler: Any) -> None:
+        for number in deadly:
+            signal.signal(number, handler)
+
+    def leave(number: int, frame: Any) -> None:
+        handle_with(signal.SIG_IGN)  # Slurm sends TERM twice
+        sys.exit(128 + number)
+
+    handle_with(leave)
+    try:
+        yield
+    finally:
+        handle_with(signal.SIG_DFL)

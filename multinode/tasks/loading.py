@@ -1,6 +1,5 @@
 """Find a task by name or path, and turn a mistake in it into a message that points at the line."""
 
-import errno
 import importlib
 import importlib.machinery
 import importlib.util
@@ -14,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from multinode.cluster.watch.diagnosis import kind_of
+from multinode.cluster.watch.diagnosis import classify
 from multinode.errors import InputError, JobError
 from multinode.files import as_started
 from multinode.tasks import Task, defines
@@ -77,19 +76,16 @@ def blame(task: type[Task] | Path) -> Iterator[None]:
     """
     try:
         yield
-    except JobError as error:
-        # Our readers of files call any OSError a wrong input.
-        if isinstance(cause := error.__context__, OSError) and cause.errno in (errno.ESTALE, errno.EIO):
-            raise cause from None
+    except JobError:
         raise
     except Exception as error:
-        if kind_of(error) != "error" or "allocate memory" in str(error):
+        text = f"{type(error).__name__}: {error}"
+        if classify(text)[0] != "error" or "allocate memory" in str(error):
             raise
         if isinstance(error, SyntaxError):
             raise InputError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from None
         file = task if isinstance(task, Path) else Path(inspect.getfile(task))
         frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
-        text = f"{type(error).__name__}: {error}"
         # torch raises a loader worker's exception again, with the worker's traceback as its text.
         if worker := re.search(r"Original Traceback.*\n((?: .*\n)+)((?s:.*))", text):
             frames += [(name, int(line)) for name, line in re.findall(r'File "(.*)", line (\d+)', worker[1])]

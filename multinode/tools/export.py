@@ -13,7 +13,7 @@ from torch import Tensor
 
 from multinode.checkpoint import load, storage
 from multinode.errors import InputError, JobError
-from multinode.files import FULL_DISK, flush
+from multinode.files import FULL_DISK, exiting_on_signals, flush
 from multinode.recipe.folder import stored_flag
 from multinode.tasks import Task, adapters
 from multinode.tools.stored import open_stored, stored_task, untrained, which_checkpoint
@@ -55,6 +55,7 @@ def main(run: Path, output: Path | None, merge: bool) -> None:
         print(f"Exported {'the average weights of ' if average else ''}{checkpoint} to {written}")
 
 
+@exiting_on_signals()
 def write_whole(path: Path, write: Callable[[Path], Path]) -> Path:
     """Write into a hidden folder first, so that a full disk leaves no half export."""
     place = path.resolve()

@@ -6,8 +6,6 @@ import glob
 import itertools
 import os
 import shutil
-import signal
-import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +16,7 @@ from tqdm import tqdm
 
 from multinode.checkpoint.lock import Lock
 from multinode.errors import InputError, need
-from multinode.files import flush, writing
+from multinode.files import exiting_on_signals, flush, writing
 from multinode.formats import images
 from multinode.formats.images import decoding, division
 from multinode.formats.images.catalog import Images
@@ -27,30 +25,9 @@ from multinode.formats.images.reading import Reading
 READERS = 16  # threads, since on a shared file system most of the time goes into waiting for each file
 READ_AHEAD = 256  # images
 BATCH_BYTES = 2**27  # of an Arrow record batch; opening a shard reads the header of each
-STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)  # which would end Python with no cleaning up
 
 
-@contextlib.contextmanager
-def exiting_on(numbers: Iterable[signal.Signals]) -> Iterator[None]:
-    """Turn these signals into an exception, so that `finally` runs. Under nohup, HUP stays ignored."""
-    deadly = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-
-    def handle_with(handler: Any) -> None:
-        for number in deadly:
-            signal.signal(number, handler)
-
-    def leave(number: int, frame: Any) -> None:
-        handle_with(signal.SIG_IGN)  # Slurm sends TERM twice
-        sys.exit(128 + number)
-
-    handle_with(leave)
-    try:
-        yield
-    finally:
-        handle_with(signal.SIG_DFL)
-
-
-@exiting_on(STOPS)
+@exiting_on_signals()
 def main(
     data: Path, out: Path, image_field: str | None, label_field: str | None, shard_mb: float, **flags: Any
 ) -> None:

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from multinode import InputError, Task
-from multinode.cluster.watch.diagnosis import kind_of
+from multinode.cluster.ranks import Ranks
+from multinode.cluster.watch import diagnosis, watchdog
+from multinode.cluster.watch.state import State
 from multinode.files import read_text
 from multinode.tasks.loading import blame
 from multinode.tasks.unused import UnusedCheck
@@ -27,7 +29,8 @@ def test_a_file_system_that_fails_in_a_task_allows_a_restart(monkeypatch, throug
     with monkeypatch.context() as patch, pytest.raises((OSError, InputError)) as raised, blame(Task):
         patch.setattr(Path, "open", fail)
         (read_text if through_our_reader else Path.read_text)(Path("data.txt"))
-    assert kind_of(raised.value) == kind
+    state = State(error=watchdog.describe(raised.value))
+    assert diagnosis.raised(0, state, Ranks(("a",), ("a",)), {}).kind == kind
 
 
 def test_only_the_first_graph_is_walked_and_a_later_gap_is_found(monkeypatch):

@@ -32,6 +32,7 @@ ADVICE = {
 SYMPTOM = r"gloo.*Connection (reset|closed)|gloo.*Broken pipe|remote process exited|ncclRemoteError"
 SYMPTOM += r"|DistNetworkError|HorovodInternalError|Connection closed by peer"
 FAULTY_NODE = r"\bECC\b|\bXid\b|fallen off the bus|uncorrectable NVLink|CUDA unknown error"
+FAULTY_DISK = r"Stale file handle|Input/output error"
 # The first pattern that an exception matches gives its kind and its advice. "final" is never retried, "error"
 # once, and "hardware" as often as restarts are allowed.
 EXCEPTIONS = [
@@ -46,7 +47,7 @@ EXCEPTIONS = [
     (r"device-side assert|illegal memory access", "error", ""),
     (r"Max retries exceeded|ConnectError|couldn't connect to|name resolution|not known", "error", "offline"),
     (rf"{SYMPTOM}|{FAULTY_NODE}|CUDA error|HIP error|AcceleratorError|CU(BLAS|DNN)_STATUS", "hardware", ""),
-    (r"NCCL|gloo/transport|Dist(Backend|Store)Error|Stale file handle|Input/output error", "hardware", ""),
+    (rf"NCCL|gloo/transport|Dist(Backend|Store)Error|{FAULTY_DISK}", "hardware", ""),
 ]
 SPAWNING = (
     "The script starts processes by torch.multiprocessing.spawn, and the job has started it once for each "
@@ -76,6 +77,11 @@ def is_symptom(state: State) -> bool:
     return bool(state.error and re.search(SYMPTOM, state.error["text"]))
 
 
+def classify(text: str) -> tuple[str, str]:
+    """The kind of an exception, and the topic of its advice."""
+    return next((rule[1:] for rule in EXCEPTIONS if re.search(rule[0], text)), ("error", ""))
+
+
 def raised(rank: int, state: State, ranks: Ranks, advice: Advice) -> Failure:
     error, text = state.error, state.error["text"].strip()
     if "status" in error:  # one of our own, which needs no traceback
@@ -87,7 +93,7 @@ def raised(rank: int, state: State, ranks: Ranks, advice: Advice) -> Failure:
     places = re.findall(r'^  File "(.*)", line (\d+)', trace, re.MULTILINE)
     own = [f", in {file}:{line}" for file, line in places if is_users(file)]
     where = f"{ranks.name([rank])} failed at {state.where}{own[-1] if own else ''}"
-    kind, topic = next((rule[1:] for rule in EXCEPTIONS if re.search(rule[0], text)), ("error", ""))
+    kind, topic = classify(text)
     fix = kernels_word(advice) if topic == "worker" and state.out_of_memory else advice.get(topic, "")
     message = f"traceback of {ranks.name([rank])}:\n{trace}multinode: {where}: {text}\n{fix}".rstrip()
     blames = kind == "hardware" and bool(re.search(FAULTY_NODE, text))

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -75,6 +76,8 @@ def describe(error: BaseException) -> dict[str, Any]:
     """For the monitor. An error of our own needs no traceback."""
     if not isinstance(error, JobError | KeyboardInterrupt):
         return probe.describe(error)
+    if re.search(diagnosis.FAULTY_DISK, str(error)):  # whichever of our readers has met it
+        return {"text": str(error), "status": 1, "kind": "hardware"}
     kind = "stuck" if isinstance(error, Deadlock) else "final"
     return {"text": str(error) or "interrupted", "status": getattr(error, "status", 130), "kind": kind}
 
