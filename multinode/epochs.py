@@ -1,44 +1,47 @@
 """A user's loop over epochs and batches, which stops and resumes in the middle of an epoch."""
 
-import contextlib
-import copy
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from multinode.checkpoint import Checkpoints, draws, generators
-from multinode.checkpoint.state import State, sharded_entries
-from multinode.data import loaders, stream_replay
+from multinode.checkpoint import Checkpoints, PerRank, draws, extras, generators, load
+from multinode.checkpoint.state import State
+from multinode.data.loaders import Place, Reader
 from multinode.errors import InputError
 
 T = TypeVar("T")
-ENTRY = "place in the epoch"  # of the state; it has a dictionary for each rank
+ENTRY = "place in the epoch"  # in each rank's file of a checkpoint
 
 
 class Epochs:
     """`for epoch in epochs:`, and inside it `for number, batch in epochs.enumerate(loader):`.
 
     It restores `state`, and saves it when that is due, after `every` steps, and at the end. After a signal it
-    saves, requeues the job if that was USR1, and exits.
+    saves, requeues the job if that was USR1, and exits. With check_order=False, a resumed job only warns if
+    the sampler gives another order.
     """
 
-    def __init__(self, checkpoints: Checkpoints, state: State, count: int, *, every: int = 0) -> None:
+    def __init__(
+        self, checkpoints: Checkpoints, state: State, count: int, *, every: int = 0, check_order: bool = True
+    ) -> None:
         if min(count, every) < 0:
             raise InputError(f"count={count}, every={every}: expected 0 or more")
         self.checkpoints, self.job, self.state = checkpoints, checkpoints.job, state
-        self.count, self.every = count, every
-        state[ENTRY] = []
+        self.count, self.every, self.place = count, every, Place(self.job, check_order)
         checkpoints.restore(state)
-        self.saved: list[dict[str, Any]] = state.pop(ENTRY)  # empty once the job has found its place
-        self.epoch = self.saved[0]["epoch"] if self.saved else 0
+        self.path = checkpoints.latest()
+        self.saved = read_place(self.path, self.job.rank) if self.path else {}  # until the place is found
+        self.epoch = self.saved.get("epoch", 0)
         self.trained = 0  # batches of this epoch
-        self.loader: Any = None  # this epoch's
-        self.noted: dict[str, Any] = {}  # the generators at those moments that a resumed job must repeat
+        self.reader: Reader | None = None  # of this epoch's loader
+        self.at_start: dict[str, Any] = {}  # the generators as this epoch began
         self.first = True  # whether the next step is this job's first, which may compile
+        self.in_step = False
         self.accumulating = False  # whether gradients wait for an optimizer's step, which a save would lose
 
     def __iter__(self) -> Iterator[int]:
@@ -48,42 +51,41 @@ class Epochs:
         hook = register_optimizer_step_post_hook(self.note_optimizer_step)
         try:
             if self.saved:
-                self.repeat("epoch begins")
+                draws.restore(job, self.saved["sizes"]["ranks"], self.saved["at start"])
             while self.epoch < self.count:
                 job.mark("loading data", slow=True)
-                self.loader = None
-                self.note("epoch begins")
+                self.reader, self.at_start = None, generators.capture(job.device)
                 yield self.epoch
-                if self.loader is None:
+                if self.reader is None:
                     raise InputError("each epoch must take its batches from epochs.enumerate(loader)")
                 self.epoch, self.trained = self.epoch + 1, 0
             job.stop.move_to(last=job.step)
-            if self.loader is not None:
-                self.note("epoch begins")  # the next one, should the run be given more
-                self.note("loader opens")
-                self.save()
+            if self.reader is not None:
+                self.at_start = generators.capture(
+                    job.device
+                )  # if the run is given more epochs, they start here
+                self.save(begun=False)
         finally:
             hook.remove()
             job.end_loop()
 
     def enumerate(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
         """The batches that this epoch has left, with the numbers that enumerate(loader) gives them."""
-        if self.loader is not None:
+        if self.reader is not None:
             raise InputError("epochs.enumerate() is for one loader in an epoch. Loop over others directly.")
-        job, self.loader = self.job, loader
+        job, (self.reader,) = self.job, self.place.follow([loader])
         has_optimizer = any(isinstance(value, Optimizer) for value in self.state.values())
-        if self.saved:
-            batches = self.resume()
-        else:
-            self.note("loader opens")
-            batches = iter(loader)
+        batches = self.resume(self.reader) if self.saved else iter(self.reader)
         try:
+            if self.in_step and not self.accumulating:  # optimizer.step() came after the last epoch's batches
+                job.out_of_time()  # the ranks look for a signal again, since that step has taken an epoch
+                self.end_step()
             for batch in batches:
                 if self.accumulating:
                     job.mark("training")
                 else:
                     job.begin_step(job.step + 1, slow=self.first)
-                self.first, self.accumulating = False, has_optimizer
+                self.first, self.in_step, self.accumulating = False, True, has_optimizer
                 self.trained += 1
                 yield self.trained - 1, batch
                 if not self.accumulating:
@@ -97,122 +99,59 @@ class Epochs:
         self.accumulating = False
 
     def end_step(self) -> None:
-        job = self.job
+        job, self.in_step = self.job, False
         if job.interrupted or self.checkpoints.due or (self.every and job.step % self.every == 0):
-            self.save()
+            self.save(begun=True)
         if job.interrupted:  # this exits, so that what follows the loop never takes half an epoch for a whole
             job.finish()
             sys.exit(0)
 
-    def note(self, moment: str) -> None:
-        self.noted[moment] = {
-            "global": generators.capture(self.job.device),
-            "loader": [generator.get_state() for generator in loaders.generators_of(self.loader)],
-        }
+    def batches(self) -> float:
+        assert self.reader is not None
+        return self.reader.length() or math.inf
 
-    def save(self) -> None:
-        self.note("step ends")
-        place = {"epoch": self.epoch, "trained": self.trained, "sizes": self.sizes(), **self.noted}
-        if loaders.has_state(self.loader):
-            place["state"] = self.loader.state_dict()
+    def save(self, begun: bool) -> None:
+        """The epoch has `begun` if the script's lines before its inner loop have run."""
         with self.job.phase("saving", slow=True):
-            places = self.job.group.gather_on_rank_0(place)
-            self.checkpoints.save(self.job.step, {**self.state, ENTRY: places})
+            place = {"epoch": self.epoch, "trained": self.trained, "begun": begun, "at start": self.at_start}
+            place |= self.place.state_dict(self.batches())
+            self.checkpoints.save(self.job.step, {**self.state, ENTRY: PerRank(place)})
 
-    def sizes(self) -> dict[str, Any]:
-        batches: float = math.inf
-        with contextlib.suppress(TypeError):  # a stream may have no length
-            batches = len(self.loader)
-        global_batch = loaders.global_batch_size([self.loader])
-        return {"ranks": self.job.world_size, "batches": batches, "global batch": global_batch}
+    def resume(self, reader: Reader) -> Iterator[Any]:
+        assert self.path
+        saved, self.saved = self.saved, {}
+        if saved["begun"]:  # it has begun a second time, and may have reset a sum or stepped a scheduler
+            load.read_state(self.state, self.path, self.job, again=True)
+        self.place.adapt(saved)
+        (own,), old, self.trained = saved["loaders"], saved["sizes"], saved["trained"]
+        if not saved["begun"]:
+            reader.go_on_after(own)
+            return iter(reader)
+        if old["batches"] != self.batches():  # a sampler's length may follow from its state
+            reader.restore({"order": own["now"].get("order")})
+        if moved := old != (new := self.place.sizes(self.batches())):
+            if "state" in own:
+                raise InputError(
+                    f"the loader's state was saved with {old['batches']} batches in an epoch, so it cannot "
+                    f"go on with {new['batches']}."
+                )
+            if self.trained in (0, old["batches"]):
+                self.trained = self.trained and new["batches"]
+            else:
+                self.trained = self.place.same_share(self.trained, old, new)
+        with self.place.resuming(saved, new["batches"], self.trained if moved else None):
+            return iter(reader)
 
-    # Resuming
 
-    def repeat(self, moment: str) -> None:
-        """Set the generators to what they were at that moment."""
-        draws.restore(self.job, [rank[moment]["global"] for rank in self.saved], self.job.step)
-        own = self.saved[self.job.rank % len(self.saved)][moment]["loader"]
-        for generator, state in zip(loaders.generators_of(self.loader), own, strict=False):
-            generator.set_state(state)
-
-    def resume(self) -> Iterator[Any]:
-        self.trained = self.find_place()
-        if self.saved[0]["trained"]:
-            # The script has begun this epoch a second time, and may have reset a sum or stepped a scheduler.
-            path = self.checkpoints.folder.at(self.job.step)
-            self.checkpoints.read_into(self.state, sharded_entries(self.state), path)
-            batches = self.reopen()
-            self.repeat("step ends")
-        else:
-            batches = self.open_next_epoch()
-        self.saved = []
-        return batches
-
-    def find_place(self) -> int:
-        trained, old, new = self.saved[0]["trained"], self.saved[0]["sizes"], self.sizes()
-        if old["ranks"] == new["ranks"] and (old == new or not trained):
-            return trained
-        if "state" in self.saved[0]:
-            raise InputError(
-                f"the loader's state was saved by {old['ranks']} ranks, with {old['batches']} batches in an "
-                f"epoch. It cannot go on with {new['ranks']} ranks and {new['batches']} batches."
-            )
-        if trained in (0, old["batches"]):
-            return trained and new["batches"]
-        place, exact = loaders.same_place(trained, 1, old, new)
-        if not exact:
-            self.job.say(loaders.about_the_same_place(trained, place, old, new))
-        return place
-
-    def load_loaders_state(self) -> None:
-        self.loader.load_state_dict(copy.deepcopy(self.saved[self.job.rank]["state"]))
-
-    def open_next_epoch(self) -> Iterator[Any]:
-        """For a finished run that has been given more epochs."""
-        with generators.preserved():
-            if "state" in self.saved[0]:
-                self.load_loaders_state()
-            if getattr(self.loader, "persistent_workers", False):
-                iter(self.loader)  # starting the workers draws a number, which later epochs do not
-            self.repeat("loader opens")  # only the loader's own generators keep this
-        self.note("loader opens")
-        return iter(self.loader)
-
-    def reopen(self) -> Iterator[Any]:
-        """An iterator that has passed the trained batches."""
-        job, loader = self.job, self.loader
-        if "state" in self.saved[0]:
-            self.load_loaders_state()
-            return self.open()
-        indexed = loaders.has_indices(loader)
-        # The generators of persistent workers have run on through all earlier epochs.
-        if not indexed or (loader.num_workers and not (loader.persistent_workers and self.epoch)):
-            job.say(f"Reading {self.trained:,} batches again, to find the place in the data.")
-            seconds = min(loaders.REPLAY_SECONDS, stream_replay.half_the_time_left(job))
-            batches = self.open()
-            if all(job.gather(self.read(batches, seconds if indexed else math.inf))):
-                return batches
-            if not indexed:
-                raise stream_replay.interrupted(self.trained)
-        if loader.num_workers:
-            job.say(loaders.OTHER_AUGMENTATION)
-        with loaders.skipping(loader, max(self.trained - 1, 0), self.epoch > 0):
-            batches = self.open()
-        if self.trained:
-            next(batches)  # a sampler draws its order only when the first batch is read
-        return batches
-
-    def open(self) -> Iterator[Any]:
-        self.repeat("loader opens")
-        self.note("loader opens")
-        return iter(self.loader)
-
-    def read(self, batches: Iterator[Any], seconds: float) -> bool:
-        """Pass the trained batches, unless `seconds` are over or a signal comes."""
-        deadline = stream_replay.Deadline(seconds)
-        for number in range(self.trained):
-            next(batches, None)
-            self.job.mark("loading data", slow=True)
-            if deadline.missed((number + 1) / self.trained):
-                return False
-        return True
+def read_place(checkpoint: Path, rank: int) -> dict[str, Any]:
+    if place := extras.of_rank(checkpoint, rank)[0].get(ENTRY):
+        return dict(place)
+    if not (places := extras.shared(checkpoint).get(ENTRY)):
+        raise InputError(f"{checkpoint} was not saved by Epochs, so it has no place in an epoch")
+    old = places[rank % len(places)]  # format 2 has all ranks' in one list
+    own = {"count": old["trained"], "running": old["epoch"] > 0} | {
+        key: old[key] for key in old.keys() & {"state"}
+    }
+    for name, moment in ("opens", old["loader opens"]), ("now", old["step ends"]):
+        own[name] = {"generators": moment["global"] | dict(enumerate(moment["loader"]))}
+    return old | {"begun": old["trained"] > 0, "at start": old["epoch begins"]["global"], "loaders": [own]}

@@ -1,7 +1,6 @@
-"""Let a resumed loop of the user's own draw the random numbers that it would have drawn without the stop."""
+"""Let a resumed job of the user's own draw the random numbers that it would have drawn without the stop."""
 
 import random
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 from multinode.checkpoint import extras, generators
+from multinode.checkpoint.packing import checksum
 from multinode.cluster.job import Job
 
 AT_SAVE = "generators.pt"
@@ -26,30 +26,31 @@ def read(checkpoint: Path) -> dict[str, Any] | None:
     return extras.read(files[0]) if files else None
 
 
-def restore(job: Job, saved: list[dict[str, Any]], step: int) -> None:
-    """On as many ranks, each gets its own back.
+def restore(job: Job, ranks: int, saved: dict[str, Any]) -> None:
+    """Of the `ranks` that saved their generators, `saved` are those of rank job.rank % ranks."""
+    generators.restore(separate(job, ranks, saved, generators.capture(job.device)), job.device)
 
-    On another number, a generator that is alike on all ranks, as it was then, goes on too. Any other gets a
-    new seed from its present state and the step, so that it does not repeat the run's first draws.
+
+def separate(job: Job, ranks: int, saved: dict[Any, Any], present: dict[Any, Any]) -> dict[Any, Any]:
+    """An added rank has read another's generators. Those that differ between ranks get a new seed there.
+
+    All ranks call this together. If the checkpoint is of one rank, only the present ones show which differ.
     """
-    if len(saved) == job.world_size:
-        return generators.restore(saved[job.rank], job.device)
-    present = {kind: checksum(state) for kind, state in generators.capture(job.device).items()}
-    everyones = job.gather(present)
-    seeds = {kind: zlib.crc32(repr((number, step)).encode()) for kind, number in present.items()}
-    random.seed(seeds["random"])
-    np.random.seed(seeds["numpy"])
-    torch.default_generator.manual_seed(seeds["torch"])
-    if "cuda" in seeds:
-        torch.cuda.manual_seed(seeds["cuda"])
-    state = generators.capture(job.device)
-    for kind in present.keys() & saved[0].keys():
-        if len({checksum(rank[kind]) for rank in saved}) == len({rank[kind] for rank in everyones}) == 1:
-            state[kind] = saved[0][kind]
-    generators.restore(state, job.device)
+    if ranks >= job.world_size:
+        return saved
+    everyones = job.gather({key: checksum(one) for key, one in (saved if ranks > 1 else present).items()})
+    own = dict(saved)
+    for key in saved:
+        if job.rank >= ranks and len({rank.get(key) for rank in everyones}) > 1:
+            states = seeded(checksum((job.rank, key, saved[key])) % 2**32, job.device)
+            own[key] = states.get(key, states["torch"])  # a loader's generator has a number for its key
+    return own
 
 
-def checksum(state: Any) -> int:
-    if isinstance(state, dict | tuple | list):
-        state = [checksum(part) for part in (state.values() if isinstance(state, dict) else state)]
-    return zlib.crc32(state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode())
+def seeded(seed: int, device: torch.device) -> dict[str, Any]:
+    """The states that the global generators would have with this seed."""
+    with generators.preserved(device):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        return generators.capture(device)

@@ -4,6 +4,7 @@ import argparse
 import io
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path, PosixPath
 from types import SimpleNamespace
@@ -15,7 +16,17 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from multinode.checkpoint.state import OptimizerState, PerRank, Sharded, State, Weights
+from multinode.checkpoint.packing import checksum
+from multinode.checkpoint.state import (
+    Loose,
+    OptimizerState,
+    PerRank,
+    Sharded,
+    State,
+    Weights,
+    is_plain_tensor,
+)
+from multinode.cluster.job import Job
 from multinode.errors import InputError
 
 SHARED = "extra.pt"
@@ -24,16 +35,22 @@ ARGUMENTS: list[Any] = [argparse.Namespace, SimpleNamespace]
 ARGUMENTS += [(PosixPath, "pathlib.PosixPath"), (PosixPath, "pathlib._local.PosixPath")]
 
 
-def files(state: State, entries: Mapping[str, Sharded], rank: int) -> dict[str, bytes]:
-    """What this rank writes, by file name."""
+def files(state: State, entries: Mapping[str, Sharded], job: Job, by_rank: bool) -> dict[str, bytes]:
+    """What this rank writes, by file name. With `by_rank`, that includes each entry in which ranks differ."""
     own = {entry: dump(value.value) for entry, value in state.items() if isinstance(value, PerRank)}
-    found = {f"rank_{rank}.pt": serialize(own)} if own else {}
-    if rank == 0:
-        shared = {
-            entry: dump(entries.get(entry, value)) for entry, value in state.items() if entry not in own
-        }
-        found[SHARED] = serialize(shared)
-    return found
+    shared = dump_shared(state, entries) if by_rank or job.rank == 0 else {}
+    differing = set()
+    if by_rank and job.world_size > 1:
+        values = shared | {entry: value.detach() for entry, value in state.items() if is_plain_tensor(value)}
+        sums = job.gather({entry: checksum(value) for entry, value in values.items()})
+        differing = {entry for rank in sums for entry, _ in rank.items() ^ sums[0].items()}
+        own |= {entry: value for entry, value in values.items() if entry in differing}
+    found = {f"rank_{job.rank}.pt": serialize(own)} if own or differing else {}
+    return found | ({SHARED: serialize(shared)} if job.rank == 0 else {})
+
+
+def dump_shared(state: State, entries: Mapping[str, Sharded]) -> dict[str, Any]:
+    return {entry: dump(entries.get(entry, v)) for entry, v in state.items() if not isinstance(v, PerRank)}
 
 
 def dump(value: Any) -> Any:
@@ -72,12 +89,26 @@ def serialize(values: dict[str, Any]) -> bytes:
         if len(values) > 1:
             for entry in values:
                 serialize({entry: values[entry]})
-        found = re.search(r"GLOBAL (\S+)", str(error))
         raise InputError(
-            f"cannot save '{next(iter(values))}', which holds {found[1] if found else error}. A checkpoint "
+            f"cannot save '{next(iter(values))}', which holds {culprit(error)}. A checkpoint "
             "takes tensors, numbers, text, lists and dictionaries, or what torch's add_safe_globals() allows."
         ) from None
     return buffer.getvalue()
+
+
+def culprit(error: Exception) -> str:
+    found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+    return found[1] or found[2] if found else str(error)
+
+
+def unloadable(file: Path, weights_only: bool | None) -> str | None:
+    """What torch.load() would refuse in a library's own file. This does not read the tensors."""
+    try:
+        if zipfile.is_zipfile(file):
+            torch.load(file, map_location="cpu", weights_only=weights_only, mmap=True)
+    except pickle.UnpicklingError as error:
+        return culprit(error)
+    return None
 
 
 def read(file: Path | io.BytesIO) -> dict[str, Any]:
@@ -92,17 +123,21 @@ def shared(folder: Path) -> dict[str, Any]:
     return read(folder / SHARED) if (folder / SHARED).exists() else {}  # format 1 may have none
 
 
-def restore(
-    state: State, entries: Mapping[str, Sharded], folder: Path, rank: int, world_size: int, param_groups: bool
-) -> None:
-    saved = shared(folder)
-    if own := [entry for entry, value in state.items() if isinstance(value, PerRank) and value.restored]:
-        if (ranks := len(list(folder.glob("rank_*.pt")))) != world_size:
-            raise InputError(
-                f"{folder} has the state of '{own[0]}' for {ranks} ranks, and this job has {world_size}. "
-                "State that is kept per rank resumes only on as many ranks as saved it."
-            )
-        saved |= read(folder / f"rank_{rank}.pt")
+def of_rank(folder: Path, rank: int) -> tuple[dict[str, Any], int]:
+    """That rank's file, and how many ranks have one. Further ranks get the file of an earlier one."""
+    ranks = len(list(folder.glob("rank_*.pt")))
+    return read(folder / f"rank_{rank % ranks}.pt") if ranks else {}, ranks
+
+
+def restore(state: State, entries: Mapping[str, Sharded], folder: Path, job: Job, param_groups: bool) -> None:
+    saved, (own, ranks) = shared(folder), of_rank(folder, job.rank)
+    if ranks == job.world_size:
+        saved |= own
+    elif marked := [entry for entry, value in state.items() if isinstance(value, PerRank) and value.restored]:
+        raise InputError(
+            f"{folder} has the state of '{marked[0]}' for {ranks} ranks, and this job has {job.world_size}. "
+            "State that is kept per rank resumes only on as many ranks as saved it."
+        )
     filled = {chunk.tensor.data_ptr() for value in entries.values() for chunk in value.chunks()}
     for entry, value in state.items():
         if isinstance(value, PerRank) and not value.restored:
@@ -110,6 +145,8 @@ def restore(
         target = value.value if isinstance(value, PerRank) else entries.get(entry, value)
         if isinstance(target, OptimizerState):
             set_param_groups(target, saved.get(entry) if param_groups else None)
+        elif isinstance(target, Loose) and isinstance(saved.get(entry), Tensor):
+            state[entry] = load_into(value, saved[entry], set())
         elif isinstance(target, Weights):
             for name, module in with_extra_state(target).items():
                 if name in saved.get(entry, {}):

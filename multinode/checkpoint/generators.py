@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+CPU = torch.device("cpu")
+
 
 def capture(device: torch.device) -> dict[str, Any]:
     version, words, gauss = random.getstate()
@@ -31,8 +33,10 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def preserved() -> Iterator[None]:
-    """What is drawn on the CPU inside this block changes no later draw."""
-    state = capture(cpu := torch.device("cpu"))
-    yield
-    restore(state, cpu)
+def preserved(device: torch.device = CPU) -> Iterator[None]:
+    """What is drawn inside this block, on the CPU or on that device, changes no later draw."""
+    state = capture(device)
+    try:
+        yield
+    finally:
+        restore(state, device)

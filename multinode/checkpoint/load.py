@@ -1,5 +1,6 @@
 """Find the newest checkpoint that is whole, and load it or another model's weights."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,9 +8,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from multinode.checkpoint import manifest, storage
+from multinode.checkpoint import extras, manifest, replicas, storage
 from multinode.checkpoint.folder import CheckpointFolder
-from multinode.checkpoint.state import OptimizerState, Sharded, Weights, chunks_of, number_prefix, prefixed
+from multinode.checkpoint.state import (
+    OptimizerState,
+    Sharded,
+    State,
+    Weights,
+    chunks_of,
+    is_plain_tensor,
+    number_prefix,
+    own_copy,
+    prefixed,
+    sharded_entries,
+    trained_chunks,
+)
 from multinode.cluster.job import Job
 from multinode.console import say
 from multinode.errors import InputError, JobError
@@ -35,7 +48,50 @@ def damage(checkpoint: Path, job: Job | None) -> str | None:
     return next(filter(None, job.gather(manifest.damage(checkpoint, job.rank, job.world_size))), None)
 
 
-def read_entries(entries: Mapping[str, Sharded], checkpoint: Path) -> None:
+def make_room(state: State, checkpoint: Path, job: Job) -> None:
+    """Training may have turned a number of the state into a tensor, or given a buffer another shape."""
+    saved = storage.contents(checkpoint)
+    for entry, value in state.items():
+        if isinstance(value, int | float | None) and f"{entry}.value" in saved:
+            state[entry] = torch.zeros_like(saved[f"{entry}.value"], device=job.device)
+    for entry, model in sharded_entries(state).items():
+        tensors = model.buffers if isinstance(model, Weights) else {}
+        for name, tensor in (
+            {"value": state[entry]} if isinstance(state[entry], Tensor) else tensors
+        ).items():
+            if (
+                is_plain_tensor(tensor)
+                and (shape := saved.get(f"{entry}.{name}", tensor).shape) != tensor.shape
+            ):
+                job.say(f"{entry}.{name} gets the shape {tuple(shape)}, which it had when it was saved.")
+                tensor.data = tensor.new_empty(shape)
+
+
+def read_state(
+    state: State, checkpoint: Path, job: Job, param_groups: bool = True, again: bool = False
+) -> None:
+    """All ranks call this together. Loaded `again`, it is not checked a second time."""
+    if job.own_script:
+        make_room(state, checkpoint, job)
+    read_entries(entries := sharded_entries(state), checkpoint, job)
+    extras.restore(state, entries, checkpoint, job, param_groups)
+    if again:
+        return
+    own, ranks = extras.of_rank(checkpoint, 0)
+    if ranks != job.world_size and (differing := sorted(own.keys() & extras.shared(checkpoint).keys())):
+        job.say(f"Warning: {differing} differed between the {ranks} ranks that saved them. All get rank 0's.")
+    copied = {
+        key.partition(".")[0] for key in storage.contents(checkpoint) if re.match(r"of_\d+_ranks\.", key)
+    }
+    if f"of_{job.world_size}_ranks" in copied:
+        return
+    if copied:
+        job.say("Warning: the ranks that saved this had different weights. These all go on from the first's.")
+    replicas.compare(job, trained_chunks(entries))
+
+
+def read_entries(entries: Mapping[str, Sharded], checkpoint: Path, job: Job | None = None) -> None:
+    """With a `job`, each rank takes what it has saved for itself in place of what all share."""
     saved, chunks, numbers = storage.contents(checkpoint), [], {}
     for entry, value in entries.items():
         if isinstance(value, Weights):
@@ -50,6 +106,9 @@ def read_entries(entries: Mapping[str, Sharded], checkpoint: Path) -> None:
             }
             for item in numbers[value].items():
                 chunks += prefixed(number_prefix(entry), chunks_of(*item))
+    if job:
+        copies = [own_copy(chunk, job.rank, job.world_size) for chunk in chunks]
+        chunks = [copy if copy.key in saved else chunk for chunk, copy in zip(chunks, copies, strict=True)]
     storage.read([chunk for chunk in chunks if chunk.key in saved], checkpoint)
     for optimizer, values in numbers.items():
         optimizer.set_numbers(values)

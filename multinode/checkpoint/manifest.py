@@ -8,8 +8,9 @@ from typing import Any
 from multinode.files import refuse_newer
 
 NAME = "checkpoint.json"
-# Format 1 has a model and an optimizer. Format 2 has more, which a reader must not ignore.
-FORMAT = 2
+# Format 1 has a model and an optimizer. Format 2 has more, which a reader must not ignore. Format 3 differs
+# from it only in what the files rank_<r>.pt hold, so a checkpoint without those is written as format 2.
+FORMAT = 3
 
 
 def fingerprint(file: Path) -> dict[str, int]:
@@ -21,7 +22,7 @@ def fingerprint(file: Path) -> dict[str, int]:
 
 
 def write(folder: Path, step: int, tied: dict[str, str], files: dict[str, Any]) -> None:
-    about = {"format": FORMAT, "step": step, "tied": tied, "files": files}
+    about = {"format": FORMAT if "rank_0.pt" in files else 2, "step": step, "tied": tied, "files": files}
     (folder / NAME).write_text(json.dumps(about | {"crc32": seal(about)}, indent=2) + "\n")
 
 

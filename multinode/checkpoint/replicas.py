@@ -1,47 +1,150 @@
-"""Keep replicas equal: ranks that hold the same weights must have the same values."""
+"""Find out where replicas differ: ranks that hold the same weights should have the same values."""
 
-import zlib
+import gc
 from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from multinode.checkpoint.state import Chunk, Weights, layout
+from multinode.checkpoint import packing
+from multinode.checkpoint.state import Chunk, Weights, chunks_of
 from multinode.cluster.job import Job
 from multinode.errors import JobError
 
-# As a share of a tensor's norm. Two kinds of CPU may round the same random draws differently.
-TOLERANCE = 1e-5
+T = TypeVar("T")
+Sums = dict[Any, tuple[float, ...]]
+# As shares of a tensor's norm. Two kinds of CPU may round the same random draws differently, and over a
+# long run, two kinds of GPU add up their own rounding of the same updates.
+TOLERANCE, DRIFT = 1e-5, 1e-3
+# Any other hook of DDP may give each rank its own gradient on purpose, as that of local SGD does.
+AVERAGING_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
+
+
+class Difference(NamedTuple):
+    first: int  # the lowest rank that holds the tensor
+    usual: int  # a rank that has the most common values
+    odd: list[int]
+
+
+class Replicas:
+    """Compares the ranks at one moment, and so sums each tensor only once. All make each call together."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.known: dict[Hashable, tuple[float, ...]] = {}
+
+    def sums(self, chunks: list[Chunk]) -> Sums:
+        def memory(tensor: Tensor) -> Hashable:
+            return tensor.data_ptr(), tensor.shape
+
+        if new := {memory(c.tensor): c.tensor for c in chunks if memory(c.tensor) not in self.known}:
+            rows = torch.stack([checksum(tensor).to(self.job.device) for tensor in new.values()])
+            self.known |= dict(zip(new, map(tuple, rows.nan_to_num(-1).tolist()), strict=True))
+        return {chunk.box: self.known[memory(chunk.tensor)] for chunk in chunks}
+
+    def are_alike(self, sums: Sums) -> bool:
+        """This exchanges two numbers, where differences() grows with the model and with the job."""
+        hashes = self.job.gather((packing.checksum(list(sums)), packing.checksum(list(sums.values()))))
+        return len(set(hashes)) == len(dict(hashes))
+
+    def differences(self, sums: Sums, tolerance: float) -> dict[Any, Difference]:
+        holders: dict[Any, dict[int, tuple[float, ...]]] = {}
+        for rank, theirs in enumerate(self.job.gather(sums)):
+            for key, row in theirs.items():
+                holders.setdefault(key, {})[rank] = row
+        found = {}
+        for key, rows in holders.items():
+            counts = Counter(rows.values())
+            usual = max(rows, key=lambda rank: counts[rows[rank]])
+            gaps = {row: max(abs(a - b) for a, b in zip(row, rows[usual], strict=True)) for row in counts}
+            if odd := [rank for rank, row in rows.items() if gaps[row] > tolerance * abs(rows[usual][0])]:
+                found[key] = Difference(min(rows), usual, odd)
+        return found
+
+    def apart(self, weights: list[Chunk], of_optimizers: list[Chunk]) -> dict[Any, int]:
+        """The boxes whose values differ between the ranks that hold them, each with its lowest such rank."""
+        if self.job.world_size == 1 or self.are_alike(self.sums(weights)):
+            return {}
+        found = self.differences(self.sums(weights + of_optimizers), TOLERANCE)
+        return {box: difference.first for box, difference in found.items()}
+
+    def drift(self) -> str | None:
+        """In words, where trained parameters differ although DDP should have kept them equal."""
+        wrappers = instances(DistributedDataParallel) if self.job.world_size > 1 else []
+        if self.are_alike(self.wrapped_sums(wrappers, set())):
+            return None
+        # A copy of a wrapped model, such as a moving average, is in no optimizer.
+        groups = [group for one in instances(Optimizer) for group in getattr(one, "param_groups", [])]
+        trained = {weight for group in groups for weight in group["params"]}
+        for key, (_, usual, odd) in self.differences(self.wrapped_sums(wrappers, trained), DRIFT).items():
+            return f"{self.job.ranks.name(odd)} and {self.job.ranks.name([usual])} differ, first in {key[-1]}"
+        return None
+
+    def wrapped_sums(self, wrappers: list[DistributedDataParallel], only: set[Tensor]) -> Sums:
+        models = []
+        for wrapper in wrappers:
+            if all(getattr(hook, "__name__", "") in AVERAGING_HOOKS for hook, _ in wrapper._comm_hooks):
+                weights = [item for item in averaged(wrapper) if not only or item[1] in only]
+                sums = self.sums([chunk for item in weights for chunk in chunks_of(*item)])
+                ranks = dist.get_process_group_ranks(wrapper.process_group)
+                models.append((packing.checksum([ranks, list(sums)]), sums))
+        # Each rank finds the wrappers in another order, and only their values tell two of one kind apart.
+        models.sort(key=lambda model: (model[0], sum(row[0] for row in model[1].values())))
+        kinds = [kind for kind, _ in models]
+        return {
+            (kind, number - kinds.index(kind), kinds.count(kind), box[0]): row
+            for number, (kind, sums) in enumerate(models)
+            for box, row in sums.items()
+        }
 
 
 def compare(job: Job, weights: list[Chunk]) -> None:
-    """End the job, and name the ranks, if replicas differ. No strategy would notice by itself."""
+    """End the job, and name the ranks, if replicas would start apart. No strategy would notice by itself."""
     if job.world_size == 1:
         return
-    blank = torch.zeros(3, dtype=torch.float64, device=job.device)  # a rank may hold no chunk at all
-    sums = torch.stack([*(checksum(chunk.tensor).to(job.device) for chunk in weights), blank]).cpu()
-    layouts, hashes = zip(*job.gather((layout(weights), zlib.crc32(sums.numpy().tobytes()))), strict=True)
-    counts = Counter(zip(layouts, hashes, strict=True))
-    if len(counts) == len(set(layouts)):
+    own = set()  # what the script has told DDP to keep apart
+    for wrapper in instances(DistributedDataParallel) if job.own_script else []:
+        in_subgroup = wrapper.process_group.size() < job.world_size
+        named = wrapper.module.named_parameters()
+        own |= {weight.data_ptr() for name, weight in named if in_subgroup or is_ignored(wrapper, name)}
+    replicas = Replicas(job)
+    if replicas.are_alike(sums := replicas.sums([c for c in weights if c.tensor.data_ptr() not in own])):
         return
-    everyones = job.gather(sums)  # only now, since this grows with the model and with the job
-    replicas = [rank for rank in range(job.world_size) if layouts[rank] == layouts[job.rank]]
-    usual = max(replicas, key=lambda rank: counts[layouts[rank], hashes[rank]])
-    apart = ((sums - everyones[usual]).abs() > TOLERANCE * everyones[usual][:, :1]).any(1)
-    apart |= (sums.isnan() != everyones[usual].isnan()).any(1)
-    verdicts = job.gather((usual, weights[int(apart.int().argmax())].key) if apart.any() else None)
-    if odd := [rank for rank, verdict in enumerate(verdicts) if verdict]:
-        usual, key = next(filter(None, verdicts))
+    for box, (_, usual, odd) in replicas.differences(sums, TOLERANCE).items():
         raise JobError(
             f"{job.ranks.name(odd)} would start from other weights than "
-            f"{job.ranks.name([usual])}, first in {key}. The ranks would train different models. "
+            f"{job.ranks.name([usual])}, first in {box[0]}. The ranks would train different models. "
             "Draw initial weights from the global generators of torch, numpy or random, which are seeded."
         )
 
 
+def instances(kind: type[T]) -> list[T]:
+    """All in this process. A state may hold the model without its wrapper, and a library may hide both."""
+    kinds = [kind]
+    for known in kinds:
+        kinds += known.__subclasses__()
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+
+
+def is_ignored(wrapper: DistributedDataParallel, name: str) -> bool:
+    return not wrapper.parameters_to_ignore.isdisjoint([name, f".{name}"])
+
+
+def averaged(wrapper: DistributedDataParallel) -> Iterator[tuple[str, Tensor]]:
+    named = wrapper.module.named_parameters()
+    return (
+        (name, weight) for name, weight in named if weight.requires_grad and not is_ignored(wrapper, name)
+    )
+
+
 def checksum(values: Tensor) -> Tensor:
     """The norm and two sums. The second sum also notices values that have changed places."""
+    values = torch.view_as_real(values) if values.is_complex() else values
     pieces = (piece.double() for piece in values.reshape(-1).split(3 * 2**22))  # a whole copy might not fit
     sums = torch.stack([torch.stack([piece.norm(), piece.sum(), piece[::3].sum()]) for piece in pieces])
     return torch.cat([sums[:, :1].norm(dim=0), sums[:, 1:].sum(0)])

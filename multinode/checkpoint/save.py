@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from multinode.checkpoint import extras, manifest, storage
+from multinode.checkpoint import manifest, storage
 from multinode.checkpoint.folder import CheckpointFolder
+from multinode.checkpoint.replicas import Replicas
 from multinode.checkpoint.state import (
     Chunk,
     OptimizerState,
@@ -23,6 +24,7 @@ from multinode.checkpoint.state import (
     chunks_of,
     layout,
     number_prefix,
+    own_copy,
     prefixed,
     sharded_entries,
     trained_chunks,
@@ -41,7 +43,7 @@ class Saver:
         self.copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}  # kept: fresh memory is slow
         self.thread: threading.Thread | None = None
         self.held: object = None  # the layout of this rank's chunks, when they were last shared out
-        self.ours: set[tuple[str, tuple[int, ...]]] = set()  # those of them that this rank writes
+        self.ours: set[object] = set()  # those of them that this rank writes
         self.began = 0.0  # when the last save began
 
     def reserve(self, state: State) -> None:
@@ -58,11 +60,18 @@ class Saver:
         self.began = time.monotonic()
         self.job.begin_save()
 
-    def save(self, step: int, state: State, keep: int, more: dict[str, bytes]) -> None:
-        """Copy this rank's share of the state, and return while a thread writes it and `more` files."""
-        entries = sharded_entries(state)
-        files = extras.files(state, entries, self.job.rank) | more
-        trained, others = ([self.copy(chunk) for chunk in chunks] for chunks in self.share(entries))
+    def save(
+        self,
+        step: int,
+        entries: Mapping[str, Sharded],
+        keep: int,
+        files: dict[str, bytes],
+        replicas: Replicas | None,
+        own_copies: bool,
+    ) -> None:
+        """Copy this rank's share of the entries, and return while a thread writes it and the files."""
+        shares = self.share(entries, replicas, own_copies)
+        trained, others = ([self.copy(chunk) for chunk in chunks] for chunks in shares)
         if self.job.device.type == "cuda":
             torch.cuda.synchronize()
         tied = getattr(entries.get("model"), "tied", {})
@@ -107,25 +116,33 @@ class Saver:
         if self.thread and self.thread is not threading.current_thread():
             self.thread.join(timeout)
 
-    def share(self, entries: Mapping[str, Sharded]) -> tuple[list[Chunk], list[Chunk]]:
-        """The chunks that this rank writes: of the trained state, and of the rest."""
-        trained, others = trained_chunks(entries), []
+    def share(
+        self, entries: Mapping[str, Sharded], replicas: Replicas | None = None, own_copies: bool = False
+    ) -> tuple[list[Chunk], list[Chunk]]:
+        """The chunks that this rank writes: of the trained state, and of the rest.
+
+        Where `replicas` differ, the lowest rank's values are saved, and with `own_copies` the others' too.
+        """
+        job, weights, others = self.job, trained_chunks(entries), []
+        trained = list(weights)
         keys = {chunk.key for chunk in trained}
         for entry, value in entries.items():
             chunks = prefixed(entry, value.chunks())
             if not isinstance(value, Weights):
                 trained += chunks
             else:  # buffers, or an average that only rank 0 updates, may differ between ranks
-                wanted = (c for c in chunks if self.job.rank == 0 or tuple(c.tensor.shape) != c.shape)
+                wanted = (c for c in chunks if job.rank == 0 or tuple(c.tensor.shape) != c.shape)
                 others += [chunk for chunk in wanted if chunk.key not in keys]
             if isinstance(value, OptimizerState):
                 for item in value.numbers().items():
                     trained += prefixed(number_prefix(entry), chunks_of(*item))
         # Sharing out takes longer on more ranks, so it is done again only if some rank's chunks have changed.
-        if self.job.group.max_over_ranks((held := layout(trained)) != self.held)[0]:
-            ours = share_out(trained, self.job.rank, self.job.gather)
-            self.held, self.ours = held, {(chunk.key, chunk.offsets) for chunk in ours}
-        return [chunk for chunk in trained if (chunk.key, chunk.offsets) in self.ours], others
+        if job.group.max_over_ranks((held := layout(trained)) != self.held)[0]:
+            self.held, self.ours = held, {chunk.box for chunk in share_out(trained, job.rank, job.gather)}
+        first = replicas.apart(weights, trained[len(weights) :]) if replicas else {}
+        ours = [c for c in trained if (first[c.box] == job.rank if c.box in first else c.box in self.ours)]
+        copied = [c for c in trained if own_copies and first.get(c.box, job.rank) != job.rank]
+        return ours + [own_copy(chunk, job.rank, job.world_size) for chunk in copied], others
 
     def copy(self, chunk: Chunk) -> Chunk:
         return chunk._replace(tensor=self.buffer(chunk).copy_(chunk.tensor, non_blocking=True))

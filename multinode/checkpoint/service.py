@@ -1,5 +1,6 @@
 """A run's checkpoints: restore the newest, and save more. All ranks make each call together."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +10,14 @@ from torch import nn
 
 from multinode.checkpoint import draws, extras, generators, load, lock, replicas
 from multinode.checkpoint.folder import CheckpointFolder
+from multinode.checkpoint.packing import checksum
 from multinode.checkpoint.save import Saver
 from multinode.checkpoint.state import (
-    PerRank,
-    Sharded,
+    Chunk,
     State,
     TrainedOnly,
     Weights,
+    outline,
     prefixed,
     sharded_entries,
     trained_chunks,
@@ -23,26 +25,39 @@ from multinode.checkpoint.state import (
 )
 from multinode.cluster.job import Job, Saved
 from multinode.cluster.watch.diagnosis import WAITING_TO_SAVE
-from multinode.errors import InputError
+from multinode.errors import InputError, JobError
 from multinode.files import writing
 
 
 class Checkpoints:
-    def __init__(self, job: Job, run: Path | str, *, keep: int = 2, minutes: float | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        run: Path | str,
+        *,
+        keep: int = 2,
+        minutes: float | None = None,
+        replicas_differ: bool = False,
+    ) -> None:
         """They go to <run>/checkpoints. Only the newest `keep` stay, or all if that is 0.
 
-        A save is due every `minutes`. By default, that follows from what the last save has cost.
+        A save is due every `minutes`. By default, that follows from what the last save has cost. With
+        `replicas_differ`, ranks may have different weights on purpose, as under local SGD.
         """
         if min(keep, minutes or 0) < 0:
             raise InputError(f"keep={keep}, minutes={minutes}: expected 0 or more")
         if minutes is None and keep == 0:  # frequent saves that all stay would fill the disk
             minutes = 30
         self.job, self.folder, self.keep, self.minutes = job, CheckpointFolder(Path(run)), keep, minutes
+        self.replicas_differ = replicas_differ
+        self.outline: dict[str, Any] = {}  # of the state, as the script makes it before it restores
         self.saver: Saver | None = None
         self.searched = False
         self.found: int | None = None  # the step of the newest whole checkpoint from before this job
         self.last_saved: int | None = None  # the step that was restored, or whose save has begun
-        self.keeps_draws = False  # in a user's own loop; our scripts and Autosave have other means
+        self.own_loop = (
+            False  # then each rank's generators and values are saved, which others see to themselves
+        )
         self.saved_draws: dict[str, Any] = {}  # the random generators, as they were at the last save
         self.final_draws: dict[int, dict[str, Any]] = {}  # by the step at which a loop has ended
         if job.own_script:
@@ -100,26 +115,25 @@ class Checkpoints:
         for entry, value in state.items():
             extras.refuse_copies(entry, value)
         if job.rank == 0:  # what cannot be saved is refused now, and not at the first save
-            extras.files({key: v for key, v in state.items() if not isinstance(v, PerRank)}, entries, 0)
-        path, self.keeps_draws = self.latest(), job.own_script
+            extras.serialize(extras.dump_shared(state, entries))
+        path, self.own_loop, self.outline = self.latest(), job.own_script, outline(entries)
         job.stop.move_to(job.saved.step if job.saved else 0)
         job.mark("loading the checkpoint", job.step, slow=True)
         if path:
-            self.read_into(state, entries, path, param_groups)
+            load.read_state(state, path, job, param_groups)
             self.note_restored(job.step)
             job.say(f"Resuming from step {job.step}.")
             # Before a loop over job.steps(), the script may still draw a split from its own seed.
-            if self.keeps_draws and (saved := draws.read(path)) and not saved["between_steps"]:
-                draws.restore(job, saved["ranks"], job.step)
-        replicas.compare(job, trained_chunks(entries))
+            if self.own_loop and (saved := draws.read(path)) and not saved["between_steps"]:
+                draws.restore(job, len(saved["ranks"]), saved["ranks"][job.rank % len(saved["ranks"])])
+        else:
+            self.compare(trained_chunks(entries))
         self.reserve(lambda: state)
         return job.step
 
-    def read_into(
-        self, state: State, entries: dict[str, Sharded], path: Path, param_groups: bool = True
-    ) -> None:
-        load.read_entries(entries, path)
-        extras.restore(state, entries, path, self.job.rank, self.job.world_size, param_groups)
+    def compare(self, weights: list[Chunk]) -> None:
+        if not self.replicas_differ:
+            replicas.compare(self.job, weights)
 
     def note_restored(self, step: int) -> None:
         """This step needs no save."""
@@ -131,9 +145,9 @@ class Checkpoints:
         self.job.on_step(lambda step: self.open().reserve(state()) if step == second else None)
 
     def restore_draws(self, step: int) -> None:
-        self.keeps_draws = True
+        self.own_loop = True
         if step - 1 == self.found and (saved := draws.read(self.folder.at(step - 1))):
-            draws.restore(self.job, saved["ranks"], step - 1)
+            draws.restore(self.job, len(saved["ranks"]), saved["ranks"][self.job.rank % len(saved["ranks"])])
 
     def update_draws(self, step: int) -> None:
         job = self.job
@@ -141,12 +155,12 @@ class Checkpoints:
             self.final_draws = {step: generators.capture(job.device)}
         if step == self.last_saved and self.saved_draws:
             now = generators.capture(job.device)
-            changed = job.group.max_over_ranks(draws.checksum(now) != draws.checksum(self.saved_draws))[0]
+            changed = job.group.max_over_ranks(checksum(now) != checksum(self.saved_draws))[0]
             if changed and (data := draws.dump(job, now)):
                 self.open().add_file(step, draws.AT_STEP_END, data)
 
     def files_of_draws(self, step: int) -> dict[str, bytes]:
-        if not self.keeps_draws:
+        if not self.own_loop:
             return {}
         self.saved_draws = self.final_draws.get(step) or generators.capture(self.job.device)
         data = draws.dump(self.job, self.saved_draws)
@@ -158,23 +172,39 @@ class Checkpoints:
         weights = weights_of(model)
         load.load_weights(weights, load.locate_weights(Path(source), self.job))
         chunks = [chunk for name in weights.parameters for chunk in weights.parameter_chunks(name)]
-        replicas.compare(self.job, prefixed("model", chunks))
+        self.compare(prefixed("model", chunks))
 
     def save(self, step: int, state: State, *, prune: bool = True) -> None:
         """Copy the state, and write it in the background. A step that is saved already is left as it is."""
-        if step != self.last_saved:
-            with self.saving(step) as saver:
-                saver.save(step, state, self.keep if prune else 0, self.files_of_draws(step))
-                if self.job.stopping:  # no training is left to overlap with, and the script may soon exit
-                    saver.wait()
+        if step == self.last_saved:
+            return
+        job, compared = self.job, replicas.Replicas(self.job)
+        with self.saving(step, compared) as (saver, drifted):
+            entries = sharded_entries(state)
+            self.warn_of_new_parts(outline(entries))
+            files = extras.files(state, entries, job, self.own_loop) | self.files_of_draws(step)
+            may_differ = compared if job.own_script or drifted else None
+            saver.save(step, entries, self.keep if prune else 0, files, may_differ, own_copies=not drifted)
+            if job.stopping:  # no training is left to overlap with, and the script may soon exit
+                saver.wait()
+
+    def warn_of_new_parts(self, now: dict[str, Any]) -> None:
+        for entry in self.outline:
+            if now.get(entry, self.outline[entry]) != self.outline[entry]:
+                self.job.say(
+                    f"Warning: '{entry}' has other parameters, buffers or parameter groups than at "
+                    "restore(). This checkpoint loads only if the script makes the same ones before that."
+                )
+        self.outline = now
 
     @contextmanager
     def writing(self, step: int, *, prune: bool = True) -> Iterator[Path]:
         """A folder for files of your own. Once all ranks are done, it gets checksums and becomes step_<n>."""
         job, partial = self.job, self.folder.partial(step)
-        with self.saving(step) as saver:
+        with self.saving(step, replicas.Replicas(job)) as (saver, _):
             with writing(partial):
-                job.once(lambda: partial.mkdir(parents=True, exist_ok=True))
+                job.once(lambda: shutil.rmtree(partial, ignore_errors=True))  # of a block that has raised
+                job.once(lambda: partial.mkdir(parents=True))
                 yield partial
                 for name, data in self.files_of_draws(step).items():
                     (partial / name).write_bytes(data)
@@ -184,7 +214,8 @@ class Checkpoints:
             saver.guard(step, lambda _: saver.commit(step, ours, keep, {}))
 
     @contextmanager
-    def saving(self, step: int) -> Iterator[Saver]:
+    def saving(self, step: int, compared: replicas.Replicas) -> Iterator[tuple[Saver, bool]]:
+        """Yields the saver, and whether DDP's replicas have drifted apart, which ends the job afterwards."""
         with self.job.phase("saving", slow=True):
             with self.job.phase(WAITING_TO_SAVE):
                 saver = self.open()
@@ -195,5 +226,14 @@ class Checkpoints:
                     f"cannot save step {step}, since {self.folder.path} has step {newest} already. "
                     "Resume from that, or choose another run folder."
                 )
-            yield saver
+            drift = None if self.replicas_differ else compared.drift()
+            yield saver, bool(drift)
             self.last_saved = step
+            if drift:
+                saver.wait()
+                raise JobError(
+                    f"the weights that DDP wraps have drifted apart: {drift}. Step {step} is saved. DDP "
+                    "averages the gradients only if you call the wrapper itself, and not its .module, and "
+                    "a step's last batch must be outside no_sync(). If the ranks are meant to differ, as "
+                    "under local SGD, pass replicas_differ=True to Checkpoints."
+                )

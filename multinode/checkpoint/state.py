@@ -34,6 +34,11 @@ class Chunk(NamedTuple):
     offsets: tuple[int, ...]  # of the box's first corner
     tensor: Tensor  # a view, so loading into it changes the live state
 
+    @property
+    def box(self) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+        """Equal on all ranks that hold it."""
+        return self.key, self.offsets, tuple(self.tensor.shape)
+
 
 class PerRank(NamedTuple):
     """Marks an entry whose state differs between ranks, such as a streaming loader."""
@@ -286,6 +291,34 @@ def number_prefix(entry: str) -> str:
     return "number" if entry == "optimizer" else f"number.{entry}"  # the first is format 1's
 
 
+def own_copy(chunk: Chunk, rank: int, world_size: int) -> Chunk:
+    """What one rank saves for itself, of a box in which the ranks differ."""
+    return chunks_of(f"of_{world_size}_ranks.{rank}.{chunk.key}", chunk.tensor)[0]
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is neither trained nor sharded, as a buffer or a running sum."""
+    return (
+        isinstance(value, Tensor)
+        and not isinstance(value, DTensor)
+        and not (value.requires_grad and value.is_leaf)
+    )
+
+
+def outline(entries: Mapping[str, Sharded]) -> dict[str, Any]:
+    """What a resumed script must have made before it loads the state."""
+    found: dict[str, Any] = {}
+    for entry, value in entries.items():
+        if isinstance(value, OptimizerState):
+            found[entry] = len(value.param_groups)
+        elif isinstance(value, Weights) and not isinstance(value, Loose):
+            found[entry] = (
+                {name: whole_shape(one) for name, one in value.parameters.items()},
+                set(value.buffers),
+            )
+    return found
+
+
 def trained_chunks(entries: Mapping[str, Sharded]) -> list[Chunk]:
     """The weights that an optimizer of the state updates, which must be equal on all replicas."""
     optimizers = [value for value in entries.values() if isinstance(value, OptimizerState)]
@@ -301,4 +334,4 @@ def trained_chunks(entries: Mapping[str, Sharded]) -> list[Chunk]:
 
 def layout(chunks: list[Chunk]) -> bytes:
     """A hash that is equal on ranks that hold the same boxes of the same tensors."""
-    return hashlib.sha256(repr([(c.key, c.offsets, tuple(c.tensor.shape)) for c in chunks]).encode()).digest()
+    return hashlib.sha256(repr([chunk.box for chunk in chunks]).encode()).digest()

@@ -18,8 +18,9 @@ from torch.utils.data import DataLoader
 from multinode.cluster import signals
 from multinode.cluster.group import PendingSum
 from multinode.cluster.job import Job
-from multinode.data import stream_libraries, stream_replay
+from multinode.data import stream_libraries
 from multinode.data.batches import Batch, Batches, StepBatches, seed_everything
+from multinode.data.replay import Replay
 from multinode.errors import InputError, need
 
 PEEK = 4  # samples that are compared between ranks, and between workers
@@ -104,37 +105,21 @@ class Stream(Batches):
         has_state = not saved or stream_libraries.has_streams_state(saved)
         buffered = sum(buffer.buffer_size for buffer in stream_libraries.shuffle_buffers(self.stream))
         count = stream_libraries.batches_read(saved) if saved and (buffered or not has_state) else 0
-        most, can_fall_back = max(job.gather(count)), all(job.gather(has_state))
-        if not most:
+        replay = Replay(job, count)
+        if not replay.most:
             return *self.open(place), place
 
         if not place.get("lost_buffer"):  # after that, reading the epoch again would lead to another place
-            job.say(f"Reading {most:,} batches of the stream again, to find its place.")
-            seconds = stream_replay.half_the_time_left(job) if can_fall_back else math.inf
             loader, batches = self.open(place | {"loader": {}} if count else place)
-            if all(job.gather(self.replay(batches, count, seconds))):
+            if replay.read(itertools.chain(batches, ended_early(count)), math.inf if has_state else None):
                 return loader, batches, place
-            if "stop" in job.gather(signals.reason()) or not can_fall_back:
-                raise stream_replay.interrupted(most)
+            if "stop" in job.gather(signals.reason()):
+                raise replay.interrupted()
         job.say(
             "Warning: reading this epoch again takes too long, so the stream goes on from its own state. The "
             f"epoch loses what was in its buffers, up to {buffered * place['workers']:,} samples a rank."
         )
         return *self.open(place), place | {"lost_buffer": True}
-
-    def replay(self, batches: Iterator[Batch], count: int, seconds: float) -> bool:
-        """Read the epoch again, which fills any shuffle buffer as it was. Returns whether that got done."""
-        deadline = stream_replay.Deadline(seconds)
-        for number in range(count):
-            if deadline.missed(number / count):
-                return False
-            self.job.mark("loading data", slow=True)  # progress, so that the watchdog waits for any length
-            if next(batches, None) is None:
-                raise InputError(
-                    f"the stream ends after {number:,} batches, and the checkpoint has read {count:,} of "
-                    "this epoch. Resume with the data that the run was trained on."
-                )
-        return True
 
     def after(self, done: int, last: int | None = None) -> Iterator[StepBatches]:
         job, sampler = self.job, self.sampler
@@ -186,6 +171,14 @@ class Stream(Batches):
 
     def passes(self, limit: int = 0) -> int:
         return self.first_samples(limit).passes(limit)
+
+
+def ended_early(count: int) -> Iterator[Batch]:
+    yield from ()
+    raise InputError(
+        f"the stream ends before the {count:,} batches that the checkpoint has read of this epoch. Resume "
+        "with the data that the run was trained on."
+    )
 
 
 def seed_worker(numbers: tuple[int, ...], worker: int, by_worker: bool = True) -> None:

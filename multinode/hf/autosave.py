@@ -1,10 +1,10 @@
 """The callback that gives transformers' Trainer crash-safe checkpoints, the watchdog and the requeue.
 
-The Trainer writes checkpoint-<n> in place, and deletes older ones before all ranks have written. So we give
-each of its files a second name, a hard link, in a checkpoint of ours. That takes no room on the disk.
+The Trainer writes checkpoint-<n> in place, and deletes older ones before all ranks have written. So once all
+are done, we copy its files into a checkpoint of ours. A link would not do: any later Trainer with the same
+output_dir writes through it.
 """
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -13,8 +13,9 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
-from multinode.checkpoint import Checkpoints
+from multinode.checkpoint import Checkpoints, extras
 from multinode.errors import InputError
+from multinode.files import replacing, writing
 
 REFUSED = {
     "save_only_model": "leaves out the optimizer, so the job could not resume",
@@ -42,12 +43,13 @@ class Autosave(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         job, done = self.job, state.global_step
         self.check(args, state)
+        job.mark("setting up", done, slow=True)
+        job.once(lambda: break_links(Path(args.output_dir)))
         if done and job.saved and job.saved.step == done:
             self.checkpoints.note_restored(done)
             job.say(f"Resuming from step {done}.")
         self.first = True
         job.stop.move_to(done, state.max_steps)
-        job.mark("setting up", done, slow=True)
         job.begin_loop()
 
     def check(self, args: TrainingArguments, state: TrainerState) -> None:
@@ -115,7 +117,7 @@ class Autosave(TrainerCallback):
         self.job.allow_slow_work()  # after the last epoch, the Trainer may load its best model
 
     def ask_to_save(self, state: TrainerState, control: TrainerControl) -> None:
-        if state.global_step == self.checkpoints.last_saved:  # it would write into the files that we keep
+        if state.global_step == self.checkpoints.last_saved:  # the Trainer has saved this step already
             if control.should_save:
                 self.last_added = None
             control.should_save = False
@@ -149,10 +151,7 @@ class Autosave(TrainerCallback):
         job, step = self.job, state.global_step
         written = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}")
         if step != self.checkpoints.last_saved:
-            with self.checkpoints.writing(step) as folder:  # all ranks have come by now, so all have written
-                if job.rank == 0:
-                    refuse_missing_ranks(written, job.world_size)
-                    shutil.copytree(written, folder, copy_function=link_or_copy, dirs_exist_ok=True)
+            self.keep(written, step)
         if self.added and not args.save_total_limit:  # the Trainer would keep all that we have asked for
             best = Path(state.best_model_checkpoint or "")
             if job.rank == 0 and self.last_added and self.last_added != best:
@@ -164,23 +163,40 @@ class Autosave(TrainerCallback):
             sys.exit(0)
         job.mark("loading data", slow=True)
 
+    def keep(self, written: Path, step: int) -> None:
+        job = self.job
+        with self.checkpoints.writing(step) as folder:  # all ranks have come by now, so all have written
+            for file in job.once(lambda: files_of_all_ranks(written, job.world_size))[
+                job.rank :: job.world_size
+            ]:
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(written / file, folder / file)
+        for file in (self.checkpoints.folder.at(step) / name for name in ("optimizer.pt", "scheduler.pt")):
+            if culprit := job.once(lambda: extras.unloadable(file, weights_only=True)):  # noqa: B023
+                raise InputError(
+                    f"{file} holds {culprit}, which the Trainer would refuse to load when the job resumes. "
+                    "Use plain numbers there, or allow it with torch.serialization.add_safe_globals()."
+                )
+
     def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         self.job.stop.move_to(state.global_step, last=state.global_step)
         self.job.mark("finishing")
         self.job.end_loop()
 
 
-def refuse_missing_ranks(written: Path, world_size: int) -> None:
+def files_of_all_ranks(written: Path, world_size: int) -> list[Path]:
     """Each rank writes its random generators, and under FSDP or DeepSpeed its shards too."""
     if len(list(written.glob("rng_state*.pth"))) < world_size:
         raise InputError(
             f"{written} lacks the files of some ranks. The Trainer's output_dir must be on a file system "
             "that all nodes share."
         )
+    return sorted(file.relative_to(written) for file in written.rglob("*") if file.is_file())
 
 
-def link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # the two folders are on different file systems, or on one that has no hard links
-        shutil.copyfile(source, target)
+def break_links(output_dir: Path) -> None:
+    """Checkpoints of earlier releases share their files with output_dir, which this Trainer may overwrite."""
+    for file in list(output_dir.glob(f"{PREFIX_CHECKPOINT_DIR}-*/**/*")):
+        if file.is_file() and file.stat().st_nlink > 1:
+            with writing(file), replacing(file) as partial:
+                shutil.copy2(file, partial)

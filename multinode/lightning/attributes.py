@@ -1,33 +1,40 @@
 """What training changes on a module or a callback, and no state_dict() has.
 
-Examples are a list of outputs for the epoch's end, a counter, the sums of torchmetrics, and which layers are
-frozen. Attributes that training has left alone are not saved, so a resumed script may change its settings.
+Examples are a list of outputs for the epoch's end, a running mean, the sums of torchmetrics, and which layers
+are frozen. Attributes that training has left alone are not saved, so a resumed script may change them.
 """
 
+import inspect
 import weakref
 import zlib
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import lightning as L
 import numpy as np
-import torch
+from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-SCALARS = (type(None), bool, int, float, str, bytes)
-CONTAINERS = {
-    kind.__name__: kind for kind in (list, tuple, set, deque, dict, OrderedDict, Counter, defaultdict)
-}
-FACTORIES = CONTAINERS | {"int": int, "float": float}  # of a defaultdict
+from multinode.checkpoint import packing
+
 BOOKKEEPING = vars(L.LightningModule()).keys() - {"training"}
 REQUIRES_GRAD = ".requires_grad"
+COLLECTIONS = (list, tuple, set, deque, dict)
+DATA = (*packing.SCALARS, *COLLECTIONS, *packing.GENERATORS, Tensor, np.ndarray, np.generic)
+# These are saved by other means, or are no part of what training collects.
+NO_HELPERS = (nn.Module, Optimizer, LRScheduler, DataLoader, Dataset, Sampler, type)
+NO_HELPERS += (L.Trainer, L.Callback, L.LightningDataModule, Logger)  # type: ignore[assignment]
 
 
 class Attributes:
     def __init__(self, trainer: L.Trainer) -> None:
         self.trainer = trainer
         self.initial: dict[tuple[str, str], Any] = {}  # as a resumed job will have them, before it restores
+        self.at_epoch_start: dict[tuple[str, str], Any] = {}
 
     def stamps(self) -> dict[tuple[str, str], Any]:
         return {
@@ -47,76 +54,87 @@ class Attributes:
     def start(self) -> None:
         self.initial = self.stamps() | self.initial
 
+    def start_epoch(self) -> None:
+        self.at_epoch_start = self.stamps()
+
     def state_dict(self) -> dict[str, Any]:
         """The changed values, and the names of those that a checkpoint cannot hold."""
         values = {}
         lost: list[str] = []
-        needed: list[str] = []  # those that the epoch's end reads
+        collected: list[str] = []  # those of them that this epoch's steps have added to
         for label, owner in owners(self.trainer).items():
             packed, whole = {}, True
             for name, value in attributes_of(owner).items():
-                if self.initial.get((label, name), ()) == stamp(value):
+                if self.initial.get((label, name), ()) == (now := stamp(value)):
                     continue
+                before = self.at_epoch_start.get((label, name), ())
+                # A dictionary that a resumed job has too is filled in place, so its class does not matter.
+                is_filled = isinstance(value, dict) and isinstance(before, list)
                 try:
-                    packed[name] = pack(value)
-                except TypeError as error:
+                    packed[name] = packing.pack(dict(value) if is_filled else value)
+                except (TypeError, RecursionError) as error:
                     whole = False
-                    if isinstance(value, list | dict | deque) and is_users(owner):
-                        problem = f"{type(owner).__name__}.{name} holds {error}"
-                        (needed if name in read_at_epoch_end(owner) else lost).append(problem)
+                    if is_users(owner) and not callable(value) and not isinstance(value, Tensor):
+                        lost.append(f"{type(owner).__name__}.{name} holds {error}")
+                        collected += lost[-1:] * (isinstance(value, COLLECTIONS) and now != before)
             if not whole:  # a flag such as `self.opened` must not outlive the object that it stands for
                 packed = {name: v for name, v in packed.items() if not is_flag(name, v)}
             if packed:
                 values[label] = packed
-        return {"values": values, "lost": lost + needed, "needed": needed}
+        return {"values": values, "lost": lost, "collected": collected}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         device = self.trainer.strategy.root_device
         for label, owner in owners(self.trainer).items():
             for name, packed in state["values"].get(label, {}).items():
-                value, present = unpack(packed, device), vars(owner).get(name)
+                value = packing.unpack(packed, device)
                 if name.endswith(REQUIRES_GRAD):
                     owner.get_parameter(name.removesuffix(REQUIRES_GRAD)).requires_grad_(value)
-                elif isinstance(value, dict) and type(present) is type(value):
-                    present.clear()  # in place, since others may have a name for it too
-                    present.update(value)
-                elif isinstance(value, list) and isinstance(present, list):
-                    present[:] = value
-                else:
-                    setattr(owner, name, value)
+                elif not packing.fill(packing.fields(owner).get(name), value):
+                    (setattr if isinstance(owner, nn.Module) else object.__setattr__)(owner, name, value)
 
 
 def owners(trainer: Any) -> dict[str, Any]:
-    """The modules, the user's callbacks that save nothing, and the helpers of their epoch's end."""
+    """The modules, the user's callbacks that save nothing, and their helpers, such as a running mean."""
     found: dict[str, Any] = dict(trainer.lightning_module.named_modules(prefix="module"))
     for callback in trainer.callbacks:
-        if is_users(callback):
+        if is_users(callback) and type(callback).state_dict is L.Callback.state_dict:
             same = sum(label.startswith(f"{callback.state_key} ") for label in found)
             found[f"{callback.state_key} {same}"] = callback
+    seen: set[int] = set()
     for label, owner in list(found.items()):
-        for name in read_at_epoch_end(owner):
-            helper = vars(owner).get(name)  # such as a running mean
-            if hasattr(helper, "__dict__") and not callable(helper) and not isinstance(helper, Tensor | dict):
-                found[f"{label}.{name}"] = helper
+        if is_users(owner):
+            for name, value in attributes_of(owner).items():
+                found |= helpers(f"{label}.{name}", value, seen)
     return found
 
 
+def helpers(label: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Objects of the user's classes, and those of a library that hold only data, and so no file or thread."""
+    if isinstance(value, dict | list | tuple | deque):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        inside = {f"{label}[{key}]": item for key, item in items if type(item) not in packing.SCALARS}
+    elif isinstance(value, DATA + NO_HELPERS) or inspect.isroutine(value) or inspect.ismodule(value):
+        return
+    else:
+        inside = {f"{label}.{name}": item for name, item in packing.fields(value).items()}
+        if not is_users(value) and not all(isinstance(one, DATA) or callable(one) for one in inside.values()):
+            return
+        yield label, value
+    if id(value) not in seen:
+        seen.add(id(value))
+        for path, item in inside.items():
+            yield from helpers(path, item, seen)
+
+
 def is_users(owner: Any) -> bool:
-    """Whether this is a LightningModule or a callback that does not see to its own checkpoint."""
     if isinstance(owner, L.Callback):
-        ours = type(owner).__module__.startswith(("lightning.", "multinode."))
-        return not ours and type(owner).state_dict is L.Callback.state_dict
-    return isinstance(owner, L.LightningModule)
-
-
-def read_at_epoch_end(owner: Any) -> tuple[str, ...]:
-    """The names that its on_train_epoch_end() mentions."""
-    hook = getattr(type(owner), "on_train_epoch_end", None)
-    return hook.__code__.co_names if hook and hasattr(hook, "__code__") else ()
+        return not type(owner).__module__.startswith(("lightning.", "multinode."))
+    return isinstance(owner, L.LightningModule) or not packing.is_library(type(owner))
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:
-    found = dict(vars(owner))
+    found = packing.fields(owner)
     if isinstance(owner, nn.Module):
         found = {name: value for name, value in found.items() if name not in BOOKKEEPING}
         found |= {name: getattr(owner, name, None) for name in owner._non_persistent_buffers_set}
@@ -132,8 +150,10 @@ def is_flag(name: str, packed: Any) -> bool:
 
 def stamp(value: Any) -> Any:
     """Differs once the value has been replaced or changed. It keeps no tensor alive."""
-    if isinstance(value, SCALARS):
+    if isinstance(value, tuple(packing.SCALARS)):
         return value
+    if type(value) in packing.GENERATORS:
+        return packing.checksum(packing.generator_state(value))
     if isinstance(value, Tensor):
         reference = weakref.ref(value)
         return id(reference), reference, 0 if value.is_inference() else value._version
@@ -144,37 +164,3 @@ def stamp(value: Any) -> Any:
     if isinstance(value, list | tuple | set | deque):
         return [stamp(item) for item in value]
     return id(value)
-
-
-def pack(value: Any) -> Any:
-    """A copy that torch.load(weights_only=True) reads, or a TypeError that names what is in the way."""
-    kind = type(value)
-    if kind in SCALARS:
-        return value
-    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter | DTensor):
-        return "tensor", value.detach().to("cpu", copy=True), value.device.type != "cpu"
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        return "array", torch.from_numpy(np.array(value)), isinstance(value, np.generic)
-    if kind in CONTAINERS.values():
-        factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-        if factory is None or factory in FACTORIES:
-            items = value.items() if isinstance(value, dict) else value
-            return kind.__name__, [pack(item) for item in items], factory or getattr(value, "maxlen", None)
-    raise TypeError(f"a {kind.__name__}")
-
-
-def unpack(packed: Any, device: torch.device) -> Any:
-    if not isinstance(packed, tuple):
-        return packed
-    kind, content, option = packed
-    if kind == "tensor":
-        return content.to(device if option else "cpu", copy=True)
-    if kind == "array":
-        return content.numpy()[()] if option else content.numpy()
-    items = [unpack(item, device) for item in content]
-    if kind == "deque":
-        return deque(items, option)
-    if kind == "defaultdict":
-        return defaultdict(FACTORIES.get(option), items)
-    container: Any = CONTAINERS[kind]
-    return container(dict(items) if issubclass(container, dict) else items)

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import lightning as L
 from lightning.pytorch.callbacks import WeightAveraging
 
-from multinode.checkpoint import Checkpoints, PerRank, extras, replicas
+from multinode.checkpoint import Checkpoints, PerRank, extras
 from multinode.checkpoint.state import sharded_entries, trained_chunks
 from multinode.cluster import signals
 from multinode.errors import InputError
-from multinode.lightning import position, resuming
+from multinode.lightning import position, resuming, stock
 from multinode.lightning.model_checkpoints import ModelCheckpoints
 from multinode.lightning.strategy import JobStrategy
 
-STOCK = "lightning.ckpt"  # what a strategy of Lightning's own writes inside step_<n>
 VALIDATED = "validated.pt"
 
 
@@ -41,12 +40,19 @@ class Autosave(L.Callback):
     saves_rank_state = True  # a subclass whose data and generators follow from the step needs none
 
     def __init__(
-        self, checkpoints: Checkpoints, every: int = 500, init_from: Path | str | None = None
+        self,
+        checkpoints: Checkpoints,
+        every: int = 500,
+        init_from: Path | str | None = None,
+        *,
+        check_order: bool = True,
     ) -> None:
+        """With check_order=False, a resumed job only warns if a sampler gives another order."""
         if every < 0:
             raise InputError(f"every={every}: expected 0 or more")
         self.checkpoints, self.job = checkpoints, checkpoints.job
-        self.every, self.init_from = every, init_from
+        self.every, self.init_from, self.check_order = every, init_from, check_order
+        self.stock = stock.StockCheckpoints(checkpoints)
         self.done = 0  # steps
         self.between_steps = True
         self.loaded: Path | None = None  # the checkpoint of ours that Lightning has loaded
@@ -60,7 +66,7 @@ class Autosave(L.Callback):
     def latest(self) -> Path | None:
         """For ckpt_path."""
         path = self.checkpoints.latest()
-        return path / STOCK if path and (path / STOCK).exists() else path
+        return path / stock.NAME if path and (path / stock.NAME).exists() else path
 
     def setup(self, trainer: L.Trainer, module: L.LightningModule, stage: str) -> None:
         job, strategy = self.job, trainer.strategy
@@ -81,7 +87,7 @@ class Autosave(L.Callback):
             )
         if not isinstance(strategy, JobStrategy) and stage == "fit":
             latest = self.latest()
-            if self.init_from or (latest and (latest / ".metadata").exists() and latest.name != STOCK):
+            if self.init_from or (latest and (latest / ".metadata").exists() and latest.name != stock.NAME):
                 raise InputError(
                     f"{self.init_from or latest} needs a strategy from multinode.strategies.for_lightning()"
                 )
@@ -92,8 +98,9 @@ class Autosave(L.Callback):
         # on_train_batch_end() would precede the module's, which may update an EMA.
         position.add_hook(trainer, self, "after a batch", self.after_batch)
         self.model_checkpoints.watch(trainer)
+        self.stock.watch(trainer)
         if self.saves_rank_state:
-            self.rank_state = resuming.RankState(self.job, trainer)
+            self.rank_state = resuming.RankState(self.job, trainer, self.check_order)
             self.rank_state.watch(self)
 
     def state_dict(self) -> dict[str, Any]:
@@ -102,14 +109,15 @@ class Autosave(L.Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.monitored = state.get("monitored", {})
 
-    def on_save_checkpoint(self, *_: Any) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         self.job.allow_slow_work()  # ModelCheckpoint's saves too may take longer than the timeout
+        self.stock.leave_out_hyperparameters(checkpoint)
 
     def on_load_checkpoint(self, trainer: L.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
         path, loop = Path(trainer.ckpt_path or ""), checkpoint["loops"]["fit_loop"]
-        folder, step = path.parent if path.name == STOCK else path, checkpoint["global_step"]
+        folder, step = path.parent if path.name == stock.NAME else path, checkpoint["global_step"]
         if not re.fullmatch(r"step_\d+", folder.name):  # it is one of ModelCheckpoint's
             checkpoint.get("callbacks", {}).pop(self.state_key, None)
             if position.in_epoch(loop) and not position.at_last_batch(loop):
@@ -126,7 +134,7 @@ class Autosave(L.Callback):
             checkpoint.update(later)
             position.complete_epoch(loop)
         else:
-            own = resuming.read_rank_state(self.job, folder) if self.rank_state else None
+            own = extras.of_rank(folder, self.job.rank)[0].get(resuming.ENTRY) if self.rank_state else None
             self.plan_resume(step, loop, own, self.must_validate_first(checkpoint, later))
             if own and position.in_epoch(loop) and step == trainer.max_steps:
                 position.hold_back_a_step(loop)
@@ -156,7 +164,7 @@ class Autosave(L.Callback):
             if self.init_from and not self.latest():
                 self.checkpoints.load_weights(state["model"], self.init_from)
             else:
-                replicas.compare(self.job, trained_chunks(sharded_entries(state)))
+                self.checkpoints.compare(trained_chunks(sharded_entries(state)))
 
     def on_sanity_check_start(self, *_: Any) -> None:
         signals.install()  # Lightning's handler for TERM runs a collective, which deadlocks inside another
@@ -291,13 +299,12 @@ class Autosave(L.Callback):
             return
         self.monitored = position.monitored_values(trainer)
         own = {resuming.ENTRY: self.before_validation or self.rank_state.capture()} if self.rank_state else {}
+        if self.rank_state:
+            self.rank_state.warn_of_lost(own[resuming.ENTRY])
         if isinstance(strategy, JobStrategy):
             strategy.save(self.checkpoints, self.done, {key: PerRank(value) for key, value in own.items()})
         else:
-            with self.checkpoints.writing(self.done) as folder:
-                trainer.save_checkpoint(folder / STOCK, weights_only=False)
-                if own:
-                    (folder / f"rank_{self.job.rank}.pt").write_bytes(extras.serialize(own))
+            self.stock.save(trainer, self.done, own)
 
     def note_validation(self, trainer: L.Trainer) -> None:
         """Add to this step's checkpoint what its validation has changed, such as EarlyStopping's verdict."""

@@ -127,12 +127,11 @@ def go_to_batch(trainer: Any, fit_loop: dict[str, Any]) -> None:
     trainer._logger_connector._first_loop_iter = False  # in a first batch, self.log() starts its sums anew
 
 
-def trained_batches(trainer: Any) -> int:
-    """On more ranks an epoch may have fewer batches than are trained. Then its last one is trained next."""
+def leave_a_batch(trainer: Any) -> None:
+    """An epoch may now have fewer batches than are trained. Then its last one is trained next."""
     progress = trainer.fit_loop.epoch_loop.batch_progress.current
     if progress.ready >= trainer.num_training_batches:
         progress.increment_by(trainer.num_training_batches - 1 - progress.ready)
-    return int(progress.ready)
 
 
 def finish_step(trainer: Any, validate: bool) -> None:

@@ -1,7 +1,6 @@
 """What is left to do for a Trainer that resumes, and what each rank needs beyond Lightning's checkpoint."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -20,24 +19,24 @@ ENTRY = "lightning"  # in each rank's file of a checkpoint
 class RankState:
     """This rank's generators, its place in the data, and what the epoch has collected so far."""
 
-    def __init__(self, job: Job, trainer: L.Trainer) -> None:
+    def __init__(self, job: Job, trainer: L.Trainer, check_order: bool) -> None:
         self.job, self.trainer = job, trainer
-        self.data = DataPosition(job, trainer)
+        self.data = DataPosition(job, trainer, check_order)
         self.attributes = attributes.Attributes(trainer)
         self.of_other_ranks: list[str] = []  # the keys of logged sums that another number of ranks has saved
+        self.warned: set[str] = set()
 
     def watch(self, callback: L.Callback) -> None:
         add_hook = functools.partial(position.add_hook, self.trainer, callback)
         add_hook("before the data is set up", lambda _: self.data.note_setup())
-        add_hook("before the first iterator", lambda _: self.data.note_iterator())
-        add_hook("after on_train_epoch_start", lambda _: self.data.note_epoch())
+        add_hook("before the first iterator", lambda _: self.data.follow())
+        add_hook("after on_train_epoch_start", lambda _: self.attributes.start_epoch())
         add_hook("before a batch", lambda _: self.before_batch())
 
     def before_batch(self) -> None:
         # self.log() refuses other options than the saved ones, and sync_dist often depends on the ranks.
         position.drop_logged_sums(self.trainer, self.of_other_ranks)
         self.of_other_ranks = []
-        self.data.note_batch()
 
     def capture(self) -> dict[str, Any]:
         return {
@@ -51,12 +50,20 @@ class RankState:
         """After the first step, refuse what a resume would get wrong."""
         state, module = self.capture(), self.trainer.lightning_module
         extras.serialize({"the loader's state": state["data"], "what self.log() was given": state["logged"]})
-        if (needed := state["attributes"]["needed"]) and not is_overridden("on_save_checkpoint", module):
+        if (collected := state["attributes"]["collected"]) and not is_overridden(
+            "on_save_checkpoint", module
+        ):
             raise InputError(
-                f"{needed[0]}, which a checkpoint cannot hold, and on_train_epoch_end() would miss it after "
-                "a resume. Collect tensors, arrays, numbers, or lists and dictionaries of those. Or save it "
-                "yourself, in the module's on_save_checkpoint()."
+                f"{collected[0]}, which a checkpoint cannot hold, so a resumed job would miss it. Collect "
+                "tensors, arrays, numbers or objects of your own classes, or lists and dictionaries of "
+                "those. Or save it yourself, in the module's on_save_checkpoint()."
             )
+
+    def warn_of_lost(self, state: dict[str, Any]) -> None:
+        for problem in state["attributes"]["lost"]:
+            if problem not in self.warned:
+                self.warned.add(problem)
+                self.job.say(f"Warning: {problem}, so it is restored only if a hook of yours does that.")
 
     def restore(self, saved: dict[str, Any], epoch_is_over: bool) -> None:
         if "attributes" in saved:
@@ -65,36 +72,28 @@ class RankState:
             self.of_other_ranks = list(saved["logged"]) if saved["ranks"] != self.job.world_size else []
             if self.of_other_ranks and not epoch_is_over:
                 self.job.say("The number of ranks has changed, so this epoch's logged means begin anew.")
-            for problem in saved["attributes"]["lost"]:
-                self.job.say(f"Warning: {problem}, so it is restored only if a hook of yours does that.")
+            self.warn_of_lost(saved)
         elif epoch_is_over:
             self.leave_out_epoch_end()
         self.data.resume(saved["data"], epoch_is_over)
 
     def leave_out_epoch_end(self) -> None:
         """For a checkpoint without the ranks' files. Stacking an empty list would fail in every job."""
-        for owner in filter(attributes.is_users, attributes.owners(self.trainer).values()):
-            values = {name: vars(owner).get(name) for name in attributes.read_at_epoch_end(owner)}
-            if empty := [name for name, v in values.items() if isinstance(v, list | dict) and not v]:
+        for owner in attributes.owners(self.trainer).values():
+            hooked = isinstance(owner, L.LightningModule | L.Callback) and is_overridden(
+                "on_train_epoch_end",
+                owner,
+                L.Callback if isinstance(owner, L.Callback) else L.LightningModule,
+            )
+            values = attributes.attributes_of(owner).items() if hooked else ()
+            if empty := [
+                name for name, v in values if isinstance(v, list | dict) and not v and name[0] != "_"
+            ]:
                 self.job.say(
                     f"Warning: {type(owner).__name__}.on_train_epoch_end() is left out for this epoch, since "
                     f"the checkpoint does not have what was collected in self.{empty[0]}."
                 )
                 owner.on_train_epoch_end = lambda *_, owner=owner: delattr(owner, "on_train_epoch_end")
-
-
-def read_rank_state(job: Job, folder: Path) -> dict[str, Any] | None:
-    """On more ranks than saved it, the further ones get copies. DataPosition sees to their generators."""
-    file = folder / "rank_0.pt"
-    if not file.exists() or not (first := extras.read(file).get(ENTRY)):
-        return None
-    if first["ranks"] != job.world_size and first["data"]["states"]:
-        raise InputError(
-            f"{folder} has the state of each rank's loader for {first['ranks']} ranks, and this job has "
-            f"{job.world_size}. A loader with state_dict() resumes only on as many ranks as saved it."
-        )
-    own: dict[str, Any] = extras.read(folder / f"rank_{job.rank % first['ranks']}.pt")[ENTRY]
-    return own
 
 
 def has_start_hooks(trainer: Any) -> bool:

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from multinode.checkpoint import Checkpoints, extras, load, manifest, replicas
-from multinode.checkpoint.state import State, sharded_entries, trained_chunks
+from multinode.checkpoint.state import State
 from multinode.cluster.job import Job
 from multinode.errors import InputError
-from multinode.lightning import position
+from multinode.lightning import position, stock
 from multinode.optim.clipping import clip
 from multinode.optim.scaler import Scaler
 
@@ -169,7 +169,7 @@ class JobStrategy(ParallelStrategy):
             if isinstance(value, dict) and value and live >= set(map(id, value.values()))
             else value
             for key, value in checkpoint.items()
-            if "hparams" not in key and "hyper_parameters" not in key  # resuming does not read those
+            if key not in stock.hyperparameter_keys(checkpoint)  # resuming does not read those
         }
         self.saving(self.state() | {"trainer": rest})
 
@@ -182,14 +182,11 @@ class JobStrategy(ParallelStrategy):
         step, fitting = manifest.read(path)["step"], module.trainer.state.fn == "fit"
         self.job.mark("loading the checkpoint", step, slow=True)
         state = {key: value for key, value in self.state().items() if fitting or key == "model"}
-        load.read_entries(entries := sharded_entries(state), path)
-        replicas.compare(self.job, trained_chunks(entries))
-
         saved, schedulers = extras.shared(path), [config.scheduler for config in self.lr_scheduler_configs]
         # Most schedulers go on from the optimizer's last rate. One that follows from the step alone does not,
         # and lets a resumed run change its settings.
         settings = "trainer" in saved and not any(getattr(s, "follows_step", False) for s in schedulers)
-        extras.restore(state, entries, path, self.job.rank, self.job.world_size, param_groups=settings)
+        load.read_state(state, path, self.job, param_groups=settings)
         checkpoint = saved.get("trainer") or position.plain_checkpoint(step, len(schedulers))
         weights = module.state_dict()
         return {key: weights if isinstance(v, str) and v == WEIGHTS else v for key, v in checkpoint.items()}

@@ -51,7 +51,9 @@ def nodes(shell):
     def nodes(ranks, *command, env=None, seconds=150):
         shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         shared |= {"CUDA_VISIBLE_DEVICES": "" if REHEARSAL else 0, "NVIDIA_TF32_OVERRIDE": 0} | (env or {})
-        each = [shared | {"RANK": rank, "LOCAL_RANK": 0, "NCCL_HOSTID": f"node{rank}"} for rank in range(ranks)]
+        each = [
+            shared | {"RANK": rank, "LOCAL_RANK": 0, "NCCL_HOSTID": f"node{rank}"} for rank in range(ranks)
+        ]
         jobs = [shell(*unshare, "sh", "-c", name_the_host, "sh", *command, env=own) for own in each]
         results = [job.wait(seconds) for job in jobs]
         status = next((result.status for result in results if result.status), 0)

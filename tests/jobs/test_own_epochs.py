@@ -29,7 +29,7 @@ def test_stops_within_an_epoch_and_at_its_end_change_nothing(train, loader):
     if loader != "stateful":  # torchdata draws one number more when it loads the state of a finished epoch
         log += train(loader=loader, epochs=2).ok().log
         assert "Finished at step 8, saved" in log
-    assert results(log + train(loader=loader).ok().log) == unbroken and len(unbroken) == 2 * (24 + 3)
+    assert results(log + train(loader=loader).ok().log) == unbroken and len(unbroken) == 2 * (24 + 6)
 
 
 @pytest.mark.parametrize("loader", ["generator", *map(beyond, ["persistent", "slow"])])
@@ -63,4 +63,26 @@ def test_other_ranks_train_each_sample_of_the_epoch_once(train):
 @pytest.mark.matrix
 def test_a_loaders_own_state_is_refused_on_other_ranks(train):
     train(2, loader="stateful", fault="SIGTERM:1").ok()
-    train(1, loader="stateful").failed("saved by 2 ranks", "cannot go on with 1 ranks")
+    train(1, loader="stateful").refused("for 2 ranks, and this job has 1")
+
+
+@pytest.mark.parametrize("loader", ["counting", "in place"])
+def test_an_order_that_follows_from_earlier_epochs_goes_on(train, loader):
+    unbroken = results(train(1, loader=loader, folder="unbroken").ok().log)
+    log = train(1, loader=loader, fault="SIGTERM:5").ok().log + train(1, loader=loader).ok().log
+    assert results(log) == unbroken and "Resuming from step 6" in log and "Warning: the" not in log
+
+
+def test_an_order_that_cannot_be_found_again_stops_the_resume(train):
+    train(1, loader="hidden", fault="SIGTERM:5").ok()
+    assert not results(train(1, loader="hidden").refused("another order", "check_order=False").log)
+    assert "Finished at step 12" in train(1, loader="hidden", check_order=0).ok().log
+
+
+@pytest.mark.parametrize("loader", ["in place", *map(beyond, ["stateful", "workers", "stream", "generator"])])
+def test_an_epoch_that_is_one_step_saves_and_stops(train, run, loader):
+    flags = {"loader": loader, "accumulation": 0, "epochs": 4, "every": 1}
+    unbroken = results(train(folder="unbroken", **flags).ok().log)
+    log = train(fault="SIGTERM:2", **flags).ok().log
+    assert steps_saved(run) == [1, 2]
+    assert results(log + train(**flags).ok().log) == unbroken

@@ -77,7 +77,10 @@ def test_a_stop_after_every_step_changes_nothing(project, run, case, fault, stra
         ("no validation", "streamed", 1, None),
         beyond("validation", "persistent", 1, None),
         beyond("validation", "stateful", 2, "ddp"),
+        ("helpers", "counted", 1, None),
+        beyond("helpers", "counted", 2, "ddp"),
         beyond("validation", "two", 1, None),
+        beyond("validation", "cycled", 1, None),
         beyond("validation", "resampled", 1, None),
         *(beyond("validation", "shuffled", 2, name) for name in ("fsdp", "fairscale", "horovod")),
     ],
@@ -163,7 +166,26 @@ def test_an_error_at_the_end_of_a_resumed_epoch_ends_the_job(project):
 
 
 def test_outputs_that_no_checkpoint_can_hold_are_refused_after_one_step(project):
-    assert project(case="objects").refused("Module.outputs holds a Meter").log.count("note") == 1
+    assert project(case="objects").refused("Module.outputs holds a Size").log.count("note") == 1
+
+
+def test_an_order_that_cannot_be_found_again_stops_the_resume(project):
+    stop(project, "TERM", 5, case="validation", data="hidden")
+    assert "note 0" not in project(case="validation", data="hidden").refused("another order").log
+
+
+@pytest.mark.parametrize("case", ["network", beyond("async")])
+def test_a_network_among_the_hyperparameters_or_a_slow_writer_spoils_no_checkpoint(project, case):
+    assert_same(
+        [stop(project, "TERM", 4, case=case), project(case=case).ok().log],
+        project(case=case, plain=1).ok().log,
+    )
+
+
+def test_what_lightning_would_not_load_is_refused_at_the_first_save(project, run):
+    project(case="object").refused("fractions.Fraction", "weights_only=False")
+    assert steps_saved(run) == [1]
+    assert "Resuming from step 1" in project(case="object", trusted=1).ok().log
 
 
 def test_a_checkpoint_without_the_ranks_files_resumes(project, run):

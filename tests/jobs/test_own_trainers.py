@@ -46,8 +46,24 @@ def test_a_kill_while_the_trainer_replaces_its_only_checkpoint(trainer, unbroken
     first = trainer(env={"FAULT": "writing:1:6"}, **flags).failed("rank 1 on", "died").log
     assert steps_saved(run) == [3] and (tmp_path / "models/run/checkpoint-6").exists()
     assert results(first + trainer(**flags).ok().log) == unbroken
-    weights = [folder / "model.safetensors" for folder in tmp_path.glob("*/run/**/*[-_]12")]
-    assert len(weights) == 2 and weights[0].samefile(weights[1])
+
+
+@pytest.mark.parametrize("later", ["plain", "ours"])
+def test_a_later_trainer_with_the_same_output_dir_leaves_the_checkpoints_whole(trainer, run, tmp_path, later):
+    trainer(1, max_steps=2).ok()
+    theirs, ours = tmp_path / "models/run/checkpoint-2/optimizer.pt", run / "checkpoints/step_2/optimizer.pt"
+    if later == "plain":
+        theirs.write_bytes(b"written in place")
+    else:
+        theirs.unlink()
+        theirs.hardlink_to(ours)  # as earlier releases left it
+        trainer(1, max_steps=2, folder="second", output_dir="models/run", learning_rate=0.5).ok()
+    assert manifest.damage(ours.parent) is None
+
+
+def test_what_the_trainer_would_not_load_is_refused_at_the_first_save(trainer, run):
+    trainer(1, {"NUMPY_RATE": 1}, save_steps=1).refused("optimizer.pt holds numpy")
+    assert steps_saved(run) == [1]
 
 
 def test_saves_by_the_clock_do_not_pile_up_and_a_finished_run_stays(trainer, run, tmp_path):

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from harness import TASKS, beyond, rows
+from one_rank import OneRank
 
-from multinode.data import seed_everything, stream_libraries, stream_replay
-from multinode.data.stream import Stream
+from multinode.data import replay, seed_everything, stream_libraries
+from multinode.data.stream import ended_early
 from multinode.errors import InputError
 
 FLAGS = {"task": TASKS / "streaming.py", "global_batch_size": 12, "max_steps": 20, "lr": 0.03, "log_every": 1}
@@ -50,7 +51,7 @@ def test_a_resume_repeats_and_skips_nothing(train, run, tmp_path, script, strate
     whole = take_seen(tmp_path)
     train(script, 2, flags, stop_after=3).ok()
     log = train(script, 2, flags, resume=True, workers=1).ok().log
-    assert ("of the stream again" in log) == (kind != "datasets" or buffer > 0)  # only if it must be
+    assert ("batches again" in log) == (kind != "datasets" or buffer > 0)  # only if it must be
     assert take_seen(tmp_path) == whole and losses(run) == pytest.approx(losses(run.with_name("whole")))
     counts = Counter(number for rank in whole for batch in rank for number in batch)
     assert len(counts) == 48 and max(counts.values()) - min(counts.values()) <= 1  # whole epochs
@@ -63,12 +64,11 @@ def test_a_webdataset_may_have_fewer_shards_than_there_are_workers(train, tmp_pa
 
 
 def test_the_watchdog_hears_of_every_batch_that_is_read_again():
-    marks = []
-    stream = SimpleNamespace(job=SimpleNamespace(say=print, mark=lambda *_, slow: marks.append(slow)))
-    assert Stream.replay(stream, batches := iter(range(9)), 7, math.inf)
-    assert next(batches) == 7 and marks == [True] * 7
-    with pytest.raises(InputError, match="ends after 5 batches"):
-        Stream.replay(stream, iter(range(5)), 7, math.inf)
+    job = OneRank()
+    assert replay.Replay(job, 7).read(batches := iter(range(9)))
+    assert next(batches) == 7 and job.marks == [True] * 7
+    with pytest.raises(InputError, match="ends before the 7 batches"):
+        replay.Replay(job, 7).read(itertools.chain(range(5), ended_early(7)))
 
 
 def test_a_replay_that_takes_too_long_gives_way_to_the_streams_own_state(train, tmp_path):
@@ -76,7 +76,7 @@ def test_a_replay_that_takes_too_long_gives_way_to_the_streams_own_state(train, 
     train("vanilla", 2, flags, stop_after=2).ok()
     late = train("vanilla", 2, flags, {"LATE": 1}, resume=True, stop_after=3).ok().log
     later = train("vanilla", 2, flags, resume=True, stop_after=4).ok().log
-    assert "up to 4 samples a rank" in late and "up to 4 samples" in later and "stream again" not in later
+    assert "up to 4 samples a rank" in late and "up to 4 samples" in later and "batches again" not in later
     seen = [number for rank in take_seen(tmp_path) for batch in rank for number in batch]
     assert len(seen) == len(set(seen)) > 12
 
@@ -90,14 +90,14 @@ def test_a_signal_ends_a_long_replay(train, run):
     assert "Stopped at step 3" in train("vanilla", 1, flags, {"SIGNAL": "SIGUSR1"}, resume=True).ok().log
 
 
-def test_a_replay_may_take_half_the_time_left_and_gives_up_once_it_is_behind(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 100)
-    monkeypatch.setattr(stream_replay, "time", clock)
-    job = SimpleNamespace(once=lambda work: work(), clock=SimpleNamespace(end=2100))
-    deadline = stream_replay.Deadline(stream_replay.half_the_time_left(job))
-    for now, done, missed in [(190, 0, False), (300, 0.3, False), (300, 0.1, True), (1101, 1, True)]:
-        clock.monotonic = lambda now=now: now
-        assert deadline.missed(done) == missed
+@pytest.mark.parametrize("start, each, read", [(90, 0, 100), (9, 9, 100), (20, 20, 6), (101, 0, 1)])
+def test_a_replay_may_take_half_the_time_left_and_gives_up_once_it_is_behind(monkeypatch, start, each, read):
+    """The job has 2,000 s left, and 100 batches to read."""
+    job, seconds = OneRank(), [0]
+    job.clock = SimpleNamespace(end=2000)
+    monkeypatch.setattr(replay, "time", SimpleNamespace(monotonic=lambda: sum(seconds)))
+    batches = map(seconds.append, itertools.chain([start], itertools.repeat(each)))
+    assert replay.Replay(job, 100).read(batches, math.inf) == (read == 100) and len(seconds) - 1 == read
 
 
 def test_a_shuffle_with_no_seed_is_refused_also_inside_another_stream():

@@ -1,8 +1,10 @@
 """A loop over epochs, with randomness in its data, its model, its epoch's start and its validation.
 
-It prints all that it trains on. With --fault=SIGTERM:5, the last rank gets that signal in step 5.
+It prints all that it trains on. With --fault=SIGTERM:5, the last rank gets that signal in step 5. With
+--accumulation=0, an epoch is one step.
 """
 
+import itertools
 import os
 import random
 import signal
@@ -35,8 +37,28 @@ class Stream(IterableDataset):
         return (Augmented()[index] for index in random.sample(range(job.rank, 24, 2), 12))
 
 
+class Counting:
+    """A sampler that counts its own epochs."""
+
+    def __init__(self, count):
+        self.epoch, self.count = 0, count
+
+    def __len__(self):
+        return len(order)
+
+    def __iter__(self):
+        self.epoch = self.count(self.epoch)
+        return iter(random.Random(self.epoch).sample(order, len(order)))
+
+
 def make_loader(kind):
     size, own = 6 // job.world_size, torch.Generator().manual_seed(job.rank)
+    if kind == "counting":
+        return DataLoader(Augmented(), size, sampler=Counting(lambda epoch: epoch + 1))
+    if kind == "hidden":  # its count is in no attribute
+        return DataLoader(Augmented(), size, sampler=Counting(lambda _, n=itertools.count(): next(n)))  # noqa: B008
+    if kind == "in place":
+        return DataLoader(Augmented(), size, sampler=order)
     if kind == "stream":
         return DataLoader(Stream(), size)
     if kind == "generator":
@@ -65,6 +87,7 @@ job = multinode.join(accelerator="cpu")
 dist.init_process_group(job.backend)
 torch.manual_seed(job.rank), random.seed(job.rank)
 range_of_rank = torch.utils.data.Subset(Augmented(), range(job.rank, 24, job.world_size))
+order = list(range_of_rank.indices)
 loader = make_loader(FLAGS["loader"])
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 1)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
@@ -72,16 +95,19 @@ scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "total": 0.0}
 
 checkpoints = multinode.Checkpoints(job, FLAGS.get("folder", "runs/run"))
-epochs = multinode.Epochs(checkpoints, state, int(FLAGS.get("epochs", 3)), every=int(FLAGS.get("every", 0)))
+options = {name: int(FLAGS[name]) for name in FLAGS.keys() & {"every", "check_order"}}
+epochs = multinode.Epochs(checkpoints, state, int(FLAGS.get("epochs", 3)), **options)
 for epoch in epochs:
     if isinstance(loader.sampler, DistributedSampler):
         loader.sampler.set_epoch(epoch)
+    if FLAGS["loader"] == "in place":
+        random.shuffle(order)
     scheduler.step()
     state["total"], scale = 0.0, random.random()
     for number, (indices, x) in epochs.enumerate(loader):
         loss = scale * model(x).square().mean()
         loss.backward()
-        if (number + 1) % ACCUMULATION == 0:
+        if ACCUMULATION and (number + 1) % ACCUMULATION == 0:
             optimizer.step()
             optimizer.zero_grad()
         state["total"] += loss.item()
@@ -90,6 +116,10 @@ for epoch in epochs:
         if (job.rank, job.step) == (job.world_size - 1, int(STEP)):
             checkpoints.latest()  # so that the test knows which save is whole
             os.kill(os.getpid(), signal.Signals[KIND])
+    if not ACCUMULATION:
+        optimizer.step()
+        optimizer.zero_grad()
     validation = model.module(next(iter(DataLoader(Augmented())))[1]).item()
-    show(f"{epoch} end", (validation, state["total"] if job.rank == 0 else None))
+    show(f"{epoch} end", validation)
+    show(f"{epoch} total", state["total"])
 job.finish()

@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 import yaml
@@ -57,6 +58,8 @@ settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2,
 settings |= {"logging_steps": 1, "disable_tqdm": True, "report_to": [], "dataloader_pin_memory": False}
 args = transformers.TrainingArguments(**settings | options)
 
+if "NUMPY_RATE" in os.environ:
+    args.learning_rate = np.float64(args.learning_rate)
 torch.manual_seed(0)
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (40, 8))]
 sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

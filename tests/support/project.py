@@ -6,6 +6,9 @@ validation after it. With --plain, nothing of multinode takes part.
 """
 
 import collections
+import dataclasses
+import fractions
+import logging
 import os
 import random
 import signal
@@ -16,6 +19,7 @@ import numpy as np
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
+from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
@@ -67,7 +71,25 @@ class Counting:
         self.place = state
 
 
+class Counted:
+    """A sampler that counts its own epochs, in an attribute or where nobody can see it."""
+
+    epoch = 0
+
+    def __len__(self):
+        return len(POINTS)
+
+    def __iter__(self):
+        owner = Counted if DATA == "hidden" else self
+        owner.epoch += 1
+        return iter(random.Random(owner.epoch).sample(range(len(POINTS)), len(POINTS)))
+
+
 def training_data():
+    if DATA in ("counted", "hidden"):
+        return DataLoader(Augmented(), 4, sampler=Counted())
+    if DATA == "cycled":  # the second begins again within an epoch
+        return [DataLoader(Augmented(), 1, shuffle=True), DataLoader(Augmented(), 4, shuffle=True)]
     if DATA == "stateful":
         from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -117,7 +139,7 @@ class Module(L.LightningModule):
         self.epochs += 10  # and this must not be done twice
 
     def training_step(self, batch):
-        x = sum(batch) if DATA == "two" else batch
+        x = sum(batch) if DATA in ("two", "cycled") else batch
         if DATA == "split":
             self.note("samples", *((x[:, None] == POINTS).all(2).nonzero()[:, 1]))
             self.note("draws", torch.rand(()), np.random.rand(), random.random())
@@ -129,7 +151,7 @@ class Module(L.LightningModule):
         self.error(y, torch.ones_like(y))
         self.log("error", self.error, on_step=False, on_epoch=True)
         self.trainer.callback_metrics["own"] = 0.5
-        self.outputs.append(Meter() if CASE == "objects" else loss.detach())
+        self.outputs.append(torch.Size() if CASE == "objects" else loss.detach())
         self.arrays["y"].append(y.detach().cpu().numpy())
         self.meter.total += loss.item()
         self.note("batch", loss.detach(), self.average, self.epochs, self.validations)
@@ -162,6 +184,46 @@ class Module(L.LightningModule):
         plateau["monitor"] = "train_loss" if CASE in ("no validation", "empty validation") else "val_loss"
         alone = CASE in ("swa", "unfreezing", "short last step")
         return [optimizer], [lr_scheduler.StepLR(optimizer, 1, 0.9), *([] if alone else [plateau])]
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    loss: float
+
+
+class WithHelpers(Module):
+    """The names of its helpers are not in the bytecode of the hook that reads them."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.records, self.meters = Record(0.0), [], {"fixed": Meter()}
+        self.lazy, self.rng = collections.defaultdict(Meter), np.random.default_rng(0)
+        self.meter.log = logging.getLogger()  # which no checkpoint can hold
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.last.loss += self.rng.random()
+        self.records.append(Record(loss.item()))
+        for meter in (self.meters["fixed"], self.lazy["loss"]):
+            meter.total += loss.item()
+        return loss
+
+    @torch.no_grad()
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        totals = self.meters["fixed"].total, self.lazy["loss"].total
+        self.note("helpers", self.last.loss, *totals, *(record.loss for record in self.records))
+
+
+class WithNetwork(Module):
+    def __init__(self, net):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+
+
+class WithObject(Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["meter"] = fractions.Fraction(1, 3)
 
 
 class Fault(L.Callback):
@@ -206,6 +268,7 @@ options |= {
     "short last step": {"accumulate_grad_batches": 2},
 }.get(CASE, {})
 options |= {"reload_dataloaders_every_n_epochs": 2} if DATA == "resampled" else {}
+options |= {"plugins": [AsyncCheckpointIO()]} if CASE == "async" else {}
 if "plain" in OPTIONS:
     os.environ["LOCAL_RANK"] = str(RANK)
     options |= {"devices": RANKS, "strategy": "ddp"}
@@ -214,23 +277,31 @@ else:
     autosave = Autosave(Checkpoints(job, "runs/run"), every=int(OPTIONS.get("every", 1)))
     options["callbacks"].append(autosave)
     name = OPTIONS.get("strategy")
+    plugins = options.get("plugins", [])
     options |= placement(job) | {"strategy": multinode.strategies.for_lightning(name, job) if name else "ddp"}
+    options["plugins"] = [*options["plugins"], *plugins]
     if DATA == "slow":
         multinode.data.loaders.REPLAY_SECONDS = 0
     if OPTIONS.get("signalled"):
-        multinode.data.stream_replay.AFTER_SIGNAL = 0
+        multinode.data.replay.AFTER_SIGNAL = 0
         job.on_mark(lambda phase, _: phase == "loading data" and os.kill(os.getpid(), signal.SIGUSR1))
 if CASE == "start hook":
     del Module.on_train_epoch_start  # which by itself has the checkpoint loaded again
     Module.scale = torch.sin
 L.seed_everything(0, verbose=False)
-module = Module()
+kinds = {"helpers": WithHelpers, "network": lambda: WithNetwork(nn.Linear(1, 1)), "object": WithObject}
+module = kinds.get(CASE, Module)()
 L.seed_everything(RANK, verbose=False)
 trainer = L.Trainer(**options, use_distributed_sampler=False, enable_model_summary=False)
 path = None if "plain" in OPTIONS else autosave.latest()
 validation_data = None if CASE == "no validation" else DataLoader(POINTS, 4)
 validation_data = [] if CASE == "empty validation" else validation_data
-trainer.fit(module, val_dataloaders=validation_data, ckpt_path=path)
+trainer.fit(
+    module,
+    val_dataloaders=validation_data,
+    ckpt_path=path,
+    weights_only=False if "trusted" in OPTIONS else None,
+)
 if trainer.is_global_zero:
     print("best", float(best.best_model_score), "after", trainer.global_step, flush=True)
 if "plain" not in OPTIONS:

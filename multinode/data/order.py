@@ -1,0 +1,157 @@
+"""What decides a loader's order besides the global generators: samplers' attributes, and shuffled lists."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from multinode.checkpoint import packing
+from multinode.cluster.job import Job
+
+SOME = 4096  # so many elements of a tensor are enough to tell samples or batches apart
+
+
+class Order:
+    """Only what changes in training is saved, so a resumed script may change a sampler's settings."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.changed: set[str] = set()  # paths, such as "loader.sampler.epoch"
+        self.last: dict[str, tuple[int, Any]] = {}  # by path, the checksum and the copy of the last capture
+        self.samplers: dict[str, Any] = {}  # at the last capture
+        self.probes: dict[str, list[Any]] = {}  # a few of each list of samples
+        self.sums: dict[str, dict[int, tuple[int, Any]]] = {}  # of each shuffled list, by the samples' ids
+
+    def capture(self, loader: Any) -> dict[str, Any]:
+        captured, samplers = {}, samplers_of(loader)
+        for path, value, holds_samples in parts(loader):
+            if holds_samples and not self.is_shuffled(path, value):
+                continue
+            try:
+                packed = packing.pack(self.checksums(path, value) if holds_samples else value)
+            except TypeError:  # if this decides the order, the checksum of the indices will tell
+                continue
+            checksum, owner = packing.checksum(packed), path.rpartition(".")[0]
+            if type(value) in packing.SCALARS and self.samplers.get(owner) is not samplers[owner]:
+                self.changed.discard(path)  # the script has just made this sampler, and so this is a setting
+            elif checksum != self.last.get(path, [None])[0] and (path in self.last or owner in self.samplers):
+                self.changed.add(path)
+            if checksum != self.last.get(path, [None])[0]:  # otherwise one copy serves several captures
+                self.last[path] = checksum, packed
+            captured[path] = self.last[path][1]
+        self.samplers = samplers
+        return captured
+
+    def is_shuffled(self, path: str, samples: list[Any]) -> bool:
+        """Whether some of them have changed places. In a cache, None gives way but nothing moves."""
+        probe = samples[:: 1 + len(samples) // 64]
+        before, self.probes[path] = self.probes.get(path, probe), probe
+        left = {
+            id(old) for old, new in zip(before, probe, strict=False) if old is not new and old is not None
+        }
+        if left and not left.isdisjoint(map(id, samples)):
+            self.changed.add(path)
+        return path in self.changed
+
+    def checksums(self, path: str, samples: list[Any]) -> list[int]:
+        """They stand for the samples, which a checkpoint must not hold."""
+        old = self.sums.get(path, {})
+        self.sums[path] = {id(one): old.get(id(one)) or (packing.checksum(one, SOME), one) for one in samples}
+        return [self.sums[path][id(sample)][0] for sample in samples]
+
+    def restore(self, loader: Any, saved: dict[str, Any]) -> None:
+        self.changed |= saved.keys()
+        self.samplers = samplers_of(loader)
+        found: dict[str, Any] = {path: (value, holds_samples) for path, value, holds_samples in parts(loader)}
+        for path, packed in saved.items():
+            value, (present, holds_samples) = (
+                packing.unpack(packed, self.job.device),
+                found.get(path, (None, 0)),
+            )
+            owner, _, name = path.rpartition(".")
+            if holds_samples:
+                if sorted(sums := self.checksums(path, present)) == sorted(value):
+                    present[:] = map(dict(zip(sums, present, strict=True)).get, value)
+            elif (
+                type(present) is type(value)
+                and getattr(value, "ndim", False)
+                and present.shape == value.shape
+            ):
+                present[:] = value
+            elif not packing.fill(present, value) and owner in self.samplers:
+                setattr(self.samplers[owner], name, value)
+
+    def still_valid(self, loader: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        """On other ranks or data, leave out what differs between the ranks, or has another length now."""
+        present = self.capture(loader)
+        everyones = self.job.gather({path: packing.checksum(packed) for path, packed in present.items()})
+
+        def length(packed: Any) -> int:
+            value = packing.unpack(packed, self.job.device)
+            return len(value) if isinstance(value, Sized) and getattr(value, "ndim", True) else 0
+
+        alike = [path for path in saved if len({rank.get(path) for rank in everyones}) == 1]
+        return {p: saved[p] for p in alike if length(saved[p]) == length(present.get(p, saved[p]))}
+
+
+def samplers_of(loader: Any) -> dict[str, Any]:
+    """A DataLoader's samplers, and those that they wrap, each under its first path."""
+    found = [("loader", loader)] if isinstance(loader, DataLoader) else []
+    for path, owner in found:
+        for name, value in vars(owner).items():
+            is_sampler = "sampler" in f"{name} {type(value).__name__}".lower() and not isinstance(
+                value, Tensor
+            )
+            if is_sampler and hasattr(value, "__dict__") and all(value is not known for _, known in found):
+                found.append((f"{path}.{name}", value))
+    return dict(found[1:])
+
+
+def parts(loader: Any) -> Iterator[tuple[str, Any, bool]]:
+    """Each value that may decide the order, with its path, and whether it is a list of samples."""
+    data = dataset = loader.dataset if isinstance(loader, DataLoader) else loader
+    most = max(2**20, 2 * length_of(data))  # more numbers than that are data
+    path, lists = "data", {"data": data}
+    while isinstance(loader, DataLoader) and hasattr(dataset, "__dict__") and path.count(".") < 6:
+        for name, value in vars(dataset).items():  # such as a Subset's indices
+            if type(value) in (list, np.ndarray, Tensor) and length_of(value) == length_of(dataset):
+                lists[f"{path}.{name}"] = value
+        path, dataset = f"{path}.dataset", vars(dataset).get("dataset")
+    for path, value in lists.items():
+        if type(value) is list and (value is not loader or count_numbers(value) > most):
+            yield path, value, True
+        elif type(value) in (list, np.ndarray, Tensor) and count_numbers(value) <= most:
+            yield path, value, False
+
+    values = {f"loader.{name}": getattr(loader, name, ...) for name in ("sampler", "batch_sampler")}
+    for label, sampler in samplers_of(loader).items():
+        values |= {f"{label}.{name}": value for name, value in vars(sampler).items()}
+    seen = set(map(id, lists.values()))
+    for path, value in values.items():
+        if type(value) in packing.SCALARS:
+            if path.count(".") > 1:
+                yield path, value, False
+        elif id(value) not in seen and count_numbers(value, floats=True) <= most:
+            seen.add(id(value))
+            yield path, value, False
+
+
+def length_of(data: Any) -> int:
+    try:
+        return len(data) if hasattr(data, "__getitem__") and not isinstance(data, IterableDataset) else 0
+    except (TypeError, NotImplementedError):
+        return 0
+
+
+def count_numbers(value: Any, floats: bool = False) -> float:
+    """Judging by its first items. It is infinite for what holds anything but integers or generators."""
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        return math.prod(value.shape) if floats or "int" in str(value.dtype) else math.inf
+    if isinstance(value, list | tuple | set | deque | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return len(items) and len(items) * count_numbers(next(iter(items)), floats)
+    return 1 if type(value) in (int, float if floats else int, *packing.GENERATORS) else math.inf
