@@ -129,7 +129,10 @@ def of_rank(folder: Path, rank: int) -> tuple[dict[str, Any], int]:
     return read(folder / f"rank_{rank % ranks}.pt") if ranks else {}, ranks
 
 
-def restore(state: State, entries: Mapping[str, Sharded], folder: Path, job: Job, param_groups: bool) -> None:
+def restore(
+    state: State, entries: Mapping[str, Sharded], folder: Path, job: Job, param_groups: bool
+) -> set[str]:
+    """Returns the entries that differed between ranks, if these are not as many and so get rank 0's."""
     saved, (own, ranks) = shared(folder), of_rank(folder, job.rank)
     if ranks == job.world_size:
         saved |= own
@@ -145,7 +148,7 @@ def restore(state: State, entries: Mapping[str, Sharded], folder: Path, job: Job
         target = value.value if isinstance(value, PerRank) else entries.get(entry, value)
         if isinstance(target, OptimizerState):
             set_param_groups(target, saved.get(entry) if param_groups else None)
-        elif isinstance(target, Loose) and isinstance(saved.get(entry), Tensor):
+        elif isinstance(target, Loose) and entry in own and ranks == job.world_size:
             state[entry] = load_into(value, saved[entry], set())
         elif isinstance(target, Weights):
             for name, module in with_extra_state(target).items():
@@ -160,6 +163,7 @@ def restore(state: State, entries: Mapping[str, Sharded], folder: Path, job: Job
         else:
             loaded = load_into(target, saved[entry], filled)
             state[entry] = PerRank(loaded) if isinstance(value, PerRank) else loaded
+    return own.keys() & saved.keys() if ranks != job.world_size else set()
 
 
 def load_into(target: Any, saved: Any, filled: set[int]) -> Any:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,6 +12,7 @@ from torch import Tensor
 from multinode.checkpoint import extras, manifest, replicas, storage
 from multinode.checkpoint.folder import CheckpointFolder
 from multinode.checkpoint.state import (
+    Loose,
     OptimizerState,
     Sharded,
     State,
@@ -48,46 +50,40 @@ def damage(checkpoint: Path, job: Job | None) -> str | None:
     return next(filter(None, job.gather(manifest.damage(checkpoint, job.rank, job.world_size))), None)
 
 
-def make_room(state: State, checkpoint: Path, job: Job) -> None:
-    """Training may have turned a number of the state into a tensor, or given a buffer another shape."""
-    saved = storage.contents(checkpoint)
-    for entry, value in state.items():
-        if isinstance(value, int | float | None) and f"{entry}.value" in saved:
-            state[entry] = torch.zeros_like(saved[f"{entry}.value"], device=job.device)
-    for entry, model in sharded_entries(state).items():
-        tensors = model.buffers if isinstance(model, Weights) else {}
-        for name, tensor in (
-            {"value": state[entry]} if isinstance(state[entry], Tensor) else tensors
-        ).items():
-            if (
-                is_plain_tensor(tensor)
-                and (shape := saved.get(f"{entry}.{name}", tensor).shape) != tensor.shape
-            ):
-                job.say(f"{entry}.{name} gets the shape {tuple(shape)}, which it had when it was saved.")
-                tensor.data = tensor.new_empty(shape)
-
-
 def read_state(
     state: State, checkpoint: Path, job: Job, param_groups: bool = True, again: bool = False
 ) -> None:
     """All ranks call this together. Loaded `again`, it is not checked a second time."""
-    if job.own_script:
-        make_room(state, checkpoint, job)
-    read_entries(entries := sharded_entries(state), checkpoint, job)
-    extras.restore(state, entries, checkpoint, job, param_groups)
-    if again:
+    saved = storage.contents(checkpoint) if job.own_script else {}
+    if saved:
+        make_room(state, saved, extras.shared(checkpoint), job)
+    read_entries(entries := sharded_entries(state), checkpoint, job if job.own_script else None)
+    lost = extras.restore(state, entries, checkpoint, job, param_groups)
+    copies = [found for key in saved if (found := re.match(r"of_(\d+)_ranks\.\d+\.(\w*)", key))]
+    if again or any(int(found[1]) == job.world_size for found in copies):
         return
-    own, ranks = extras.of_rank(checkpoint, 0)
-    if ranks != job.world_size and (differing := sorted(own.keys() & extras.shared(checkpoint).keys())):
-        job.say(f"Warning: {differing} differed between the {ranks} ranks that saved them. All get rank 0's.")
-    copied = {
-        key.partition(".")[0] for key in storage.contents(checkpoint) if re.match(r"of_\d+_ranks\.", key)
-    }
-    if f"of_{job.world_size}_ranks" in copied:
-        return
-    if copied:
-        job.say("Warning: the ranks that saved this had different weights. These all go on from the first's.")
+    if names := sorted({*lost, *(found[2] for found in copies)} & state.keys()):
+        job.say(f"Warning: {names} differed between the ranks that saved them. These all get rank 0's.")
     replicas.compare(job, trained_chunks(entries))
+
+
+def make_room(state: State, saved: Mapping[str, Tensor], small: Mapping[str, Any], job: Job) -> None:
+    """Training may have turned a number into a tensor or back, or given a buffer another shape."""
+    for entry, value in state.items():
+        if isinstance(value, int | float | None) and f"{entry}.value" in saved:
+            state[entry] = torch.zeros_like(saved[f"{entry}.value"], device=job.device)
+        elif is_plain_tensor(value) and isinstance(small.get(entry), int | float):
+            state[entry] = small[entry]
+    for entry, model in sharded_entries(state).items():
+        tensors = model.parameters if isinstance(model, Loose) else getattr(model, "buffers", {})
+        resize({f"{entry}.{name}": tensor for name, tensor in tensors.items()}, saved, job)
+
+
+def resize(tensors: Mapping[str, Tensor], saved: Mapping[str, Any], job: Job) -> None:
+    for key, tensor in tensors.items():
+        if is_plain_tensor(tensor) and is_plain_tensor(saved.get(key)) and saved[key].shape != tensor.shape:
+            job.say(f"{key} gets the shape {tuple(saved[key].shape)}, which it had when it was saved.")
+            tensor.data = tensor.new_empty(saved[key].shape)
 
 
 def read_entries(entries: Mapping[str, Sharded], checkpoint: Path, job: Job | None = None) -> None:

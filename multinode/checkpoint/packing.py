@@ -77,7 +77,7 @@ def unpack(packed: Any, device: torch.device) -> Any:
 
 def fill(present: Any, value: Any) -> bool:
     """Change `present` in place if it is of that kind, since others may have a name for it too."""
-    if isinstance(value, dict) and isinstance(present, dict):
+    if isinstance(value, dict) and isinstance(present, dict) and type(value) in (dict, type(present)):
         present.clear()
         present.update(value)
     elif isinstance(value, list) and isinstance(present, list):

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
@@ -312,7 +313,11 @@ class Indices:
         yield from batches
 
     def add(self, batch: Any) -> Any:
-        self.sums.append(checksum([self.checksum(len(self.sums)), batch]))
+        numbers = batch
+        if isinstance(batch, list):
+            with contextlib.suppress(TypeError):  # this is much quicker for tensors and numpy's numbers
+                numbers = list(map(operator.index, batch))
+        self.sums.append(checksum([self.checksum(len(self.sums)), numbers]))
         if self.trained and len(self.sums) in (1, self.trained):
             self.global_draws.add(checksum(generators.capture(generators.CPU)))
         return batch

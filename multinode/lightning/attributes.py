@@ -68,10 +68,8 @@ class Attributes:
                 if self.initial.get((label, name), ()) == (now := stamp(value)):
                     continue
                 before = self.at_epoch_start.get((label, name), ())
-                # A dictionary that a resumed job has too is filled in place, so its class does not matter.
-                is_filled = isinstance(value, dict) and isinstance(before, list)
                 try:
-                    packed[name] = packing.pack(dict(value) if is_filled else value)
+                    packed[name] = pack(value, is_filled=isinstance(before, list))
                 except (TypeError, RecursionError) as error:
                     whole = False
                     if is_users(owner) and not callable(value) and not isinstance(value, Tensor):
@@ -92,6 +90,16 @@ class Attributes:
                     owner.get_parameter(name.removesuffix(REQUIRES_GRAD)).requires_grad_(value)
                 elif not packing.fill(packing.fields(owner).get(name), value):
                     (setattr if isinstance(owner, nn.Module) else object.__setattr__)(owner, name, value)
+
+
+def pack(value: Any, is_filled: bool) -> Any:
+    """If a resumed job has the dictionary too, that `is_filled` in place, and may be of any class."""
+    try:
+        return packing.pack(value)
+    except TypeError:
+        if not (is_filled and isinstance(value, dict)):
+            raise
+        return packing.pack(dict(value))
 
 
 def owners(trainer: Any) -> dict[str, Any]:
@@ -118,7 +126,11 @@ def helpers(label: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]
         return
     else:
         inside = {f"{label}.{name}": item for name, item in packing.fields(value).items()}
-        if not is_users(value) and not all(isinstance(one, DATA) or callable(one) for one in inside.values()):
+        # One without a __dict__, such as a path, is a value. What changes in it is only a cache.
+        plain = hasattr(value, "__dict__") and all(
+            isinstance(v, DATA) or callable(v) for v in inside.values()
+        )
+        if not (plain or is_users(value)):
             return
         yield label, value
     if id(value) not in seen:

@@ -2,13 +2,15 @@
 
 import io
 import pickle
+from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.strategies import FSDPStrategy
 
-from multinode.checkpoint import Checkpoints, extras
+from multinode.checkpoint import Checkpoints, extras, load
 from multinode.errors import InputError
 
 NAME = "lightning.ckpt"  # inside step_<n>
@@ -28,6 +30,9 @@ class StockCheckpoints:
             del connector.resume_start  # later calls are the finders' and our own
             self.weights_only = weights_only
             connector.resume_start(checkpoint_path, weights_only)
+            if Path(checkpoint_path or "").name == NAME:  # training may have given a buffer another shape
+                saved = connector._loaded_checkpoint.get("state_dict", {})
+                load.resize(dict(trainer.lightning_module.named_buffers()), saved, self.job)
 
         connector.resume_start = resume_start
 
@@ -43,7 +48,8 @@ class StockCheckpoints:
         finally:
             self.saving = False
         path = self.checkpoints.folder.at(step) / NAME
-        file = path / "meta.pt" if path.is_dir() else path  # a sharded checkpoint is a folder
+        # A sharded checkpoint is a folder. From a single file, FSDPStrategy loads anything.
+        file = path / "meta.pt" if path.is_dir() or isinstance(trainer.strategy, FSDPStrategy) else path
         if culprit := self.job.once(lambda: extras.unloadable(file, self.weights_only)):
             raise InputError(
                 f"{path} holds {culprit}, which Lightning would refuse to load when the job resumes. Pass "

@@ -79,6 +79,7 @@ def test_a_stop_after_every_step_changes_nothing(project, run, case, fault, stra
         beyond("validation", "stateful", 2, "ddp"),
         ("helpers", "counted", 1, None),
         beyond("helpers", "counted", 2, "ddp"),
+        beyond("validation", "wrapped", 2, None),
         beyond("validation", "two", 1, None),
         beyond("validation", "cycled", 1, None),
         beyond("validation", "resampled", 1, None),
@@ -219,6 +220,15 @@ def test_the_learning_rate_finder_neither_saves_nor_disturbs_a_resume(project, r
     logs.append(project(case="finder", strategy=strategy).ok().log)
     assert "Finished at step 9" in logs[-1] and steps_saved(run) == [8, 9]
     assert notes(logs[-1], 0)[-8:] == notes(project(case="finder", plain=1).ok().log, 0)[-8:]
+
+
+@pytest.mark.matrix
+def test_the_batch_size_finder_disturbs_no_resume(project):
+    stop(project, "TERM", 4, case="sizes")
+    assert (
+        notes(project(case="sizes").ok().log, 0)[-8:]
+        == notes(project(case="sizes", plain=1).ok().log, 0)[-8:]
+    )
 
 
 @pytest.mark.parametrize("case", ["validation", beyond("no validation")])

@@ -80,6 +80,7 @@ RIGHT = {
         ema = copy.deepcopy(model)
         net.register_buffer("seen", torch.zeros(0))
         more = {"ema": ema, "_sum": 0.0, "_tensor": torch.zeros(()), "_becomes a tensor": 0, "_list": []}
+        more["_becomes a number"] = torch.zeros(())
         def after():
             ema.module[0].weight.data += job.rank == 0
             net[0].bias.data += job.rank
@@ -87,6 +88,7 @@ RIGHT = {
             state["_sum"] += job.rank + step
             state["_tensor"] += job.rank + step
             state["_becomes a tensor"] += torch.tensor(job.rank + step)
+            state["_becomes a number"] = float(state["_becomes a number"]) + step
             state["_list"] += [step] * job.rank
         """,
     "local SGD": BYPASS + "; options = {'replicas_differ': True}",
@@ -121,7 +123,7 @@ def test_other_ranks_get_rank_0s_values_and_are_told(loop):
     code = RIGHT["local SGD"] + "; more = {'_rank': job.rank + 7}"
     first, result = ends(loop(code, 2)), loop(code, 2, ranks=3)
     assert ends(result) == dict.fromkeys("012", first["0"])
-    assert "['_rank'] differed" in result.log and "had different weights" in result.log
+    assert "['_rank', 'model', 'optimizer'] differed" in result.log
 
 
 def test_a_state_that_has_gained_a_parameter_group_is_named_at_the_save(loop):

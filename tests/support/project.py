@@ -13,13 +13,14 @@ import os
 import random
 import signal
 import sys
+import time
 
 import lightning as L
 import numpy as np
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
-from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
@@ -86,7 +87,7 @@ class Counted:
 
 
 def training_data():
-    if DATA in ("counted", "hidden"):
+    if DATA in ("counted", "hidden", "wrapped"):
         return DataLoader(Augmented(), 4, sampler=Counted())
     if DATA == "cycled":  # the second begins again within an epoch
         return [DataLoader(Augmented(), 1, shuffle=True), DataLoader(Augmented(), 4, shuffle=True)]
@@ -124,7 +125,7 @@ class Module(L.LightningModule):
         self.register_buffer("average", torch.zeros(()))
         self.register_buffer("epochs", torch.zeros(()))
         self.outputs, self.arrays, self.meter = [], collections.defaultdict(list), Meter()
-        self.error, self.validations = torchmetrics.MeanAbsoluteError(), 0
+        self.error, self.validations, self.batch_size = torchmetrics.MeanAbsoluteError(), 0, 4
 
     def note(self, what, *numbers):
         rates = [group["lr"] for group in self.trainer.optimizers[0].param_groups]
@@ -198,10 +199,12 @@ class WithHelpers(Module):
         super().__init__()
         self.last, self.records, self.meters = Record(0.0), [], {"fixed": Meter()}
         self.lazy, self.rng = collections.defaultdict(Meter), np.random.default_rng(0)
+        self.register_buffer("queue", torch.zeros(0))
         self.meter.log = logging.getLogger()  # which no checkpoint can hold
 
     def training_step(self, batch):
         loss = super().training_step(batch)
+        self.queue = torch.cat([self.queue, loss.detach()[None]])
         self.last.loss += self.rng.random()
         self.records.append(Record(loss.item()))
         for meter in (self.meters["fixed"], self.lazy["loss"]):
@@ -211,7 +214,7 @@ class WithHelpers(Module):
     @torch.no_grad()
     def on_train_epoch_end(self):
         super().on_train_epoch_end()
-        totals = self.meters["fixed"].total, self.lazy["loss"].total
+        totals = self.meters["fixed"].total, self.lazy["loss"].total, self.queue.sum()
         self.note("helpers", self.last.loss, *totals, *(record.loss for record in self.records))
 
 
@@ -224,6 +227,12 @@ class WithNetwork(Module):
 class WithObject(Module):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["meter"] = fractions.Fraction(1, 3)
+
+
+class SlowWriter(TorchCheckpointIO):
+    def save_checkpoint(self, *arguments, **options):
+        time.sleep(0.2)
+        super().save_checkpoint(*arguments, **options)
 
 
 class Fault(L.Callback):
@@ -255,6 +264,7 @@ own = {
     "finder": [
         callbacks.LearningRateFinder(num_training_steps=20, early_stop_threshold=None, update_attr=False)
     ],
+    "sizes": [callbacks.BatchSizeFinder(max_trials=1, steps_per_trial=1)],
     "start hook": [Shrinking()],
     "averaging": [callbacks.EMAWeightAveraging(decay=0.5)],
     "swa": [callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=2)],
@@ -268,7 +278,7 @@ options |= {
     "short last step": {"accumulate_grad_batches": 2},
 }.get(CASE, {})
 options |= {"reload_dataloaders_every_n_epochs": 2} if DATA == "resampled" else {}
-options |= {"plugins": [AsyncCheckpointIO()]} if CASE == "async" else {}
+options |= {"plugins": [AsyncCheckpointIO(SlowWriter())]} if CASE == "async" else {}
 if "plain" in OPTIONS:
     os.environ["LOCAL_RANK"] = str(RANK)
     options |= {"devices": RANKS, "strategy": "ddp"}
@@ -292,7 +302,7 @@ L.seed_everything(0, verbose=False)
 kinds = {"helpers": WithHelpers, "network": lambda: WithNetwork(nn.Linear(1, 1)), "object": WithObject}
 module = kinds.get(CASE, Module)()
 L.seed_everything(RANK, verbose=False)
-trainer = L.Trainer(**options, use_distributed_sampler=False, enable_model_summary=False)
+trainer = L.Trainer(**options, use_distributed_sampler=DATA == "wrapped", enable_model_summary=False)
 path = None if "plain" in OPTIONS else autosave.latest()
 validation_data = None if CASE == "no validation" else DataLoader(POINTS, 4)
 validation_data = [] if CASE == "empty validation" else validation_data
