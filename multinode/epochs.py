@@ -11,7 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from multinode.checkpoint import Checkpoints, PerRank, draws, extras, generators, load
 from multinode.checkpoint.state import State
-from multinode.data.loaders import Place, Reader
+from multinode.data.loaders import Place
+from multinode.data.reader import Reader
 from multinode.errors import InputError
 
 T = TypeVar("T")

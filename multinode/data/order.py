@@ -13,6 +13,7 @@ from multinode.checkpoint import packing
 from multinode.cluster.job import Job
 
 SOME = 4096  # so many elements of a tensor are enough to tell samples or batches apart
+ABSENT = ("absent", None, None)  # for an attribute that a sampler gets only later
 
 
 class Order:
@@ -26,10 +27,12 @@ class Order:
         self.probes: dict[str, list[Any]] = {}  # a few of each list of samples
         self.sums: dict[str, dict[int, tuple[int, Any]]] = {}  # of each shuffled list, by the samples' ids
 
-    def capture(self, loader: Any) -> dict[str, Any]:
-        captured, samplers = {}, samplers_of(loader)
+    def capture(self, loader: Any, with_lists: bool = False) -> dict[str, Any]:
+        """`with_lists` also copies the lists that have not been shuffled so far."""
+        captured, samplers = dict[str, Any](), samplers_of(loader)
         for path, value, holds_samples in parts(loader):
             if holds_samples and not self.is_shuffled(path, value):
+                captured |= {path: list(value)} if with_lists else {}
                 continue
             try:
                 packed = packing.pack(self.checksums(path, value) if holds_samples else value)
@@ -46,13 +49,17 @@ class Order:
         self.samplers = samplers
         return captured
 
+    def changes(self, captured: dict[str, Any]) -> dict[str, Any]:
+        """What a checkpoint needs of an earlier capture."""
+        found = {path: captured.get(path, ABSENT) for path in self.changed}
+        return {p: packing.pack(self.checksums(p, v)) if isinstance(v, list) else v for p, v in found.items()}
+
     def is_shuffled(self, path: str, samples: list[Any]) -> bool:
         """Whether some of them have changed places. In a cache, None gives way but nothing moves."""
         probe = samples[:: 1 + len(samples) // 64]
         before, self.probes[path] = self.probes.get(path, probe), probe
-        left = {
-            id(old) for old, new in zip(before, probe, strict=False) if old is not new and old is not None
-        }
+        pairs = zip(before, probe, strict=False)
+        left = {id(old) for old, new in pairs if old is not new and old is not None}
         if left and not left.isdisjoint(map(id, samples)):
             self.changed.add(path)
         return path in self.changed
@@ -68,19 +75,16 @@ class Order:
         self.samplers = samplers_of(loader)
         found: dict[str, Any] = {path: (value, holds_samples) for path, value, holds_samples in parts(loader)}
         for path, packed in saved.items():
-            value, (present, holds_samples) = (
-                packing.unpack(packed, self.job.device),
-                found.get(path, (None, 0)),
-            )
-            owner, _, name = path.rpartition(".")
+            (owner, _, name), (present, holds_samples) = path.rpartition("."), found.get(path, (None, False))
+            if is_absent(packed):
+                if owner in self.samplers and path in found:
+                    delattr(self.samplers[owner], name)
+                continue
+            value = packing.unpack(packed, self.job.device)
             if holds_samples:
                 if sorted(sums := self.checksums(path, present)) == sorted(value):
                     present[:] = map(dict(zip(sums, present, strict=True)).get, value)
-            elif (
-                type(present) is type(value)
-                and getattr(value, "ndim", False)
-                and present.shape == value.shape
-            ):
+            elif type(present) is type(value) in (np.ndarray, Tensor) and present.shape == value.shape != ():
                 present[:] = value
             elif not packing.fill(present, value) and owner in self.samplers:
                 setattr(self.samplers[owner], name, value)
@@ -91,11 +95,15 @@ class Order:
         everyones = self.job.gather({path: packing.checksum(packed) for path, packed in present.items()})
 
         def length(packed: Any) -> int:
-            value = packing.unpack(packed, self.job.device)
+            value = None if is_absent(packed) else packing.unpack(packed, self.job.device)
             return len(value) if isinstance(value, Sized) and getattr(value, "ndim", True) else 0
 
         alike = [path for path in saved if len({rank.get(path) for rank in everyones}) == 1]
         return {p: saved[p] for p in alike if length(saved[p]) == length(present.get(p, saved[p]))}
+
+
+def is_absent(packed: Any) -> bool:
+    return isinstance(packed, tuple) and packed[0] == ABSENT[0]
 
 
 def samplers_of(loader: Any) -> dict[str, Any]:
@@ -103,10 +111,8 @@ def samplers_of(loader: Any) -> dict[str, Any]:
     found = [("loader", loader)] if isinstance(loader, DataLoader) else []
     for path, owner in found:
         for name, value in vars(owner).items():
-            is_sampler = "sampler" in f"{name} {type(value).__name__}".lower() and not isinstance(
-                value, Tensor
-            )
-            if is_sampler and hasattr(value, "__dict__") and all(value is not known for _, known in found):
+            is_sampler = "sampler" in f"{name} {type(value).__name__}".lower() and hasattr(value, "__dict__")
+            if is_sampler and not isinstance(value, Tensor) and all(value is not known for _, known in found):
                 found.append((f"{path}.{name}", value))
     return dict(found[1:])
 

@@ -166,9 +166,8 @@ class Autosave(TrainerCallback):
     def keep(self, written: Path, step: int) -> None:
         job = self.job
         with self.checkpoints.writing(step) as folder:  # all ranks have come by now, so all have written
-            for file in job.once(lambda: files_of_all_ranks(written, job.world_size))[
-                job.rank :: job.world_size
-            ]:
+            files = job.once(lambda: files_of_all_ranks(written, job.world_size))
+            for file in files[job.rank :: job.world_size]:
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(written / file, folder / file)
         for file in (self.checkpoints.folder.at(step) / name for name in ("optimizer.pt", "scheduler.pt")):

@@ -61,7 +61,7 @@ class Attributes:
         """The changed values, and the names of those that a checkpoint cannot hold."""
         values = {}
         lost: list[str] = []
-        collected: list[str] = []  # those of them that this epoch's steps have added to
+        collected: list[str] = []  # those of them that this epoch's steps have changed
         for label, owner in owners(self.trainer).items():
             packed, whole = {}, True
             for name, value in attributes_of(owner).items():
@@ -74,7 +74,8 @@ class Attributes:
                     whole = False
                     if is_users(owner) and not callable(value) and not isinstance(value, Tensor):
                         lost.append(f"{type(owner).__name__}.{name} holds {error}")
-                        collected += lost[-1:] * (isinstance(value, COLLECTIONS) and now != before)
+                        if isinstance(value, COLLECTIONS) and now != before:
+                            collected.append(lost[-1])
             if not whole:  # a flag such as `self.opened` must not outlive the object that it stands for
                 packed = {name: v for name, v in packed.items() if not is_flag(name, v)}
             if packed:

@@ -5,7 +5,8 @@ from typing import Any
 
 from multinode.checkpoint import draws, generators
 from multinode.cluster.job import Job
-from multinode.data.loaders import Place, generators_of, has_state
+from multinode.data.loaders import Place
+from multinode.data.reader import generators_of, has_state
 from multinode.lightning import position
 
 FORMAT_2 = {"iterator": "opens", "first batch": "first batch", "read ahead": "read ahead", "step": "now"}
@@ -62,13 +63,12 @@ class DataPosition:
     def resume(self, saved: dict[str, Any], epoch_is_over: bool) -> None:
         """Go on after the trained batches of this epoch, with the generators of that moment."""
         trainer, fetcher = self.loop.trainer, self.loop._data_fetcher
-        progress, new = (
-            self.loop.epoch_loop.batch_progress.current,
-            self.place.sizes(trainer.num_training_batches),
-        )
+        progress = self.loop.epoch_loop.batch_progress.current
+        new = self.place.sizes(trainer.num_training_batches)
         if "setup" in saved:
             self.loop._last_train_dl_reload_epoch = saved["setup"].get("epoch", 0)
-        if not (counted := "loaders" in saved):
+        counted = "loaders" in saved  # whether each loader's own count of batches holds
+        if not counted:
             saved = {"sizes": new} | saved | {"loaders": self.from_format_2(saved)}
         self.place.adapt(saved)
         # A training_step() that takes the iterator may read several batches in a step.
@@ -84,9 +84,8 @@ class DataPosition:
         if not epoch_is_over:
             position.leave_a_batch(trainer)
             counted, count = counted and count < new["batches"], min(count, new["batches"] - 1)
-        with self.place.resuming(
-            saved, new["batches"], None if counted else count * (not epoch_is_over), epoch_is_over
-        ):
+        go_to = None if counted else 0 if epoch_is_over else count
+        with self.place.resuming(saved, new["batches"], go_to, epoch_is_over):
             iter(fetcher)
         iterator = self.loop._combined_loader._iterator
         fetcher.fetched, iterator._idx = fetcher.fetched + count, iterator._idx + count
@@ -103,9 +102,8 @@ class DataPosition:
             last = first + len(generators_of(loader))
             for name in saved.keys() & FORMAT_2.keys():
                 shared = {} if found else saved[name]["global"]  # later loaders draw on from the first
-                own[FORMAT_2[name]] = {
-                    "generators": shared | dict(enumerate(saved[name]["loaders"][first:last]))
-                }
+                numbered = dict(enumerate(saved[name]["loaders"][first:last]))
+                own[FORMAT_2[name]] = {"generators": shared | numbered}
             first = last
             found.append(own)
         return found

@@ -1,6 +1,7 @@
 """What is left to do for a Trainer that resumes, and what each rank needs beyond Lightning's checkpoint."""
 
 import functools
+from collections import defaultdict
 from typing import Any
 
 import lightning as L
@@ -50,9 +51,8 @@ class RankState:
         """After the first step, refuse what a resume would get wrong."""
         state, module = self.capture(), self.trainer.lightning_module
         extras.serialize({"the loader's state": state["data"], "what self.log() was given": state["logged"]})
-        if (collected := state["attributes"]["collected"]) and not is_overridden(
-            "on_save_checkpoint", module
-        ):
+        collected = state["attributes"]["collected"]
+        if collected and not is_overridden("on_save_checkpoint", module):
             raise InputError(
                 f"{collected[0]}, which a checkpoint cannot hold, so a resumed job would miss it. Collect "
                 "tensors, arrays, numbers or objects of your own classes, or lists and dictionaries of "
@@ -80,15 +80,10 @@ class RankState:
     def leave_out_epoch_end(self) -> None:
         """For a checkpoint without the ranks' files. Stacking an empty list would fail in every job."""
         for owner in attributes.owners(self.trainer).values():
-            hooked = isinstance(owner, L.LightningModule | L.Callback) and is_overridden(
-                "on_train_epoch_end",
-                owner,
-                L.Callback if isinstance(owner, L.Callback) else L.LightningModule,
-            )
+            base = L.Callback if isinstance(owner, L.Callback) else L.LightningModule
+            hooked = isinstance(owner, base) and is_overridden("on_train_epoch_end", owner, base)
             values = attributes.attributes_of(owner).items() if hooked else ()
-            if empty := [
-                name for name, v in values if isinstance(v, list | dict) and not v and name[0] != "_"
-            ]:
+            if empty := [name for name, v in values if type(v) in (list, dict, defaultdict) and not v]:
                 self.job.say(
                     f"Warning: {type(owner).__name__}.on_train_epoch_end() is left out for this epoch, since "
                     f"the checkpoint does not have what was collected in self.{empty[0]}."

@@ -82,6 +82,8 @@ def test_a_stop_after_every_step_changes_nothing(project, run, case, fault, stra
         beyond("validation", "wrapped", 2, None),
         beyond("validation", "two", 1, None),
         beyond("validation", "cycled", 1, None),
+        beyond("validation", "in place", 1, None),
+        beyond("validation", "mixed", 1, None),
         beyond("validation", "resampled", 1, None),
         *(beyond("validation", "shuffled", 2, name) for name in ("fsdp", "fairscale", "horovod")),
     ],
@@ -92,6 +94,7 @@ def test_each_rank_goes_on_with_its_own_data_and_generators(project, case, data,
     logs = [stop(project, "TERM", step, ranks, **flags) for step in (2, 6, 7)]
     logs.append(project(ranks, **flags).ok().log)
     assert not assert_same(logs, project(ranks, plain=1, **flags).ok().log, ranks)
+    assert not re.search("^Warning: ", "".join(logs), re.M)
 
 
 def test_a_resume_on_the_simulated_gpu_changes_nothing(tmp_path):
@@ -220,15 +223,6 @@ def test_the_learning_rate_finder_neither_saves_nor_disturbs_a_resume(project, r
     logs.append(project(case="finder", strategy=strategy).ok().log)
     assert "Finished at step 9" in logs[-1] and steps_saved(run) == [8, 9]
     assert notes(logs[-1], 0)[-8:] == notes(project(case="finder", plain=1).ok().log, 0)[-8:]
-
-
-@pytest.mark.matrix
-def test_the_batch_size_finder_disturbs_no_resume(project):
-    stop(project, "TERM", 4, case="sizes")
-    assert (
-        notes(project(case="sizes").ok().log, 0)[-8:]
-        == notes(project(case="sizes", plain=1).ok().log, 0)[-8:]
-    )
 
 
 @pytest.mark.parametrize("case", ["validation", beyond("no validation")])

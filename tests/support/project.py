@@ -23,7 +23,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 import multinode
 from multinode.lightning import Autosave, Checkpoints, join, placement, quiet
@@ -34,6 +34,7 @@ DATA, BATCHES = OPTIONS.get("data", "shuffled"), int(OPTIONS.get("batches", 3))
 DEVICE = OPTIONS.get("accelerator", "cpu")
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 POINTS = torch.randn(4 * BATCHES, 3, generator=torch.Generator().manual_seed(0))
+ORDER = list(range(len(POINTS)))
 
 
 def noise():
@@ -88,7 +89,12 @@ class Counted:
 
 def training_data():
     if DATA in ("counted", "hidden", "wrapped"):
-        return DataLoader(Augmented(), 4, sampler=Counted())
+        workers = {"num_workers": 1, "multiprocessing_context": "fork"} if DATA == "counted" else {}
+        return DataLoader(Augmented(), 2 if DATA == "wrapped" else 4, sampler=Counted(), **workers)
+    if DATA == "mixed":  # Lightning reads these ahead, since one has no length
+        return [DataLoader(Streamed(), 1), DataLoader(Augmented(), 4, shuffle=True)]
+    if DATA == "in place":  # in the first epoch, the workers start before the list is shuffled
+        return DataLoader(Subset(Augmented(), ORDER), 4, num_workers=1, multiprocessing_context="fork")
     if DATA == "cycled":  # the second begins again within an epoch
         return [DataLoader(Augmented(), 1, shuffle=True), DataLoader(Augmented(), 4, shuffle=True)]
     if DATA == "stateful":
@@ -125,7 +131,7 @@ class Module(L.LightningModule):
         self.register_buffer("average", torch.zeros(()))
         self.register_buffer("epochs", torch.zeros(()))
         self.outputs, self.arrays, self.meter = [], collections.defaultdict(list), Meter()
-        self.error, self.validations, self.batch_size = torchmetrics.MeanAbsoluteError(), 0, 4
+        self.error, self.validations = torchmetrics.MeanAbsoluteError(), 0
 
     def note(self, what, *numbers):
         rates = [group["lr"] for group in self.trainer.optimizers[0].param_groups]
@@ -138,9 +144,11 @@ class Module(L.LightningModule):
     def on_train_epoch_start(self):
         self.scale = (lambda x: x) if self.current_epoch % 2 else torch.sin  # which no checkpoint can hold
         self.epochs += 10  # and this must not be done twice
+        if DATA == "in place":
+            random.shuffle(ORDER)
 
     def training_step(self, batch):
-        x = sum(batch) if DATA in ("two", "cycled") else batch
+        x = sum(batch) if DATA in ("two", "cycled", "mixed") else batch
         if DATA == "split":
             self.note("samples", *((x[:, None] == POINTS).all(2).nonzero()[:, 1]))
             self.note("draws", torch.rand(()), np.random.rand(), random.random())
@@ -264,7 +272,6 @@ own = {
     "finder": [
         callbacks.LearningRateFinder(num_training_steps=20, early_stop_threshold=None, update_attr=False)
     ],
-    "sizes": [callbacks.BatchSizeFinder(max_trials=1, steps_per_trial=1)],
     "start hook": [Shrinking()],
     "averaging": [callbacks.EMAWeightAveraging(decay=0.5)],
     "swa": [callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=2)],

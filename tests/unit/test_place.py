@@ -11,7 +11,8 @@ from one_rank import OneRank
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from multinode.checkpoint import extras, generators
-from multinode.data import loaders
+from multinode.data import loaders, stream_libraries
+from multinode.data.reader import sampling
 from multinode.errors import InputError
 
 WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
@@ -192,6 +193,14 @@ def test_a_shuffle_that_cannot_be_put_back_is_named():
     assert train(script, train(script, stops=[6])[1][0])[2] == [loaders.WARNINGS["batch"]]
 
 
+def test_a_loader_with_a_state_names_a_sampler_that_has_none():
+    def script():
+        loader = stream_libraries.stateful_loader_class()(Noisy(), 3, sampler=Sampler(count_first, epoch=0))
+        return lambda: loader
+
+    assert train(script, train(script, stops=[6])[1][0])[2] == [loaders.WARNINGS["order"]]
+
+
 def test_a_setting_of_the_sampler_is_not_saved_and_nor_is_a_cache():
     (saved,) = train(lambda: sampled(count_first, {"epoch": 0, "weights": [0.5] * 12}), stops=[6])[1]
     assert saved["loaders"][0]["opens"]["order"] == {"loader.sampler.epoch": 1}
@@ -201,6 +210,6 @@ def test_a_setting_of_the_sampler_is_not_saved_and_nor_is_a_cache():
 
 def test_an_exception_leaves_the_loader_and_the_generators_as_they_were():
     loader, before = DataLoader(range(4), 2), torch.get_rng_state()
-    with pytest.raises(ZeroDivisionError), generators.preserved(), loaders.sampling(loader, [[3]]):
+    with pytest.raises(ZeroDivisionError), generators.preserved(), sampling(loader, [[3]]):
         torch.rand(1).item() / 0
     assert torch.equal(torch.get_rng_state(), before) and len(list(loader)) == 2
