@@ -1,15 +1,30 @@
 """Find the newest checkpoint that is whole, and load it or another model's weights."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from multinode.checkpoint import manifest, storage
+from multinode.checkpoint import extras, manifest, replicas, storage
 from multinode.checkpoint.folder import CheckpointFolder
-from multinode.checkpoint.state import OptimizerState, Sharded, Weights, chunks_of, number_prefix, prefixed
+from multinode.checkpoint.state import (
+    Loose,
+    OptimizerState,
+    Sharded,
+    State,
+    Weights,
+    chunks_of,
+    is_plain_tensor,
+    number_prefix,
+    own_copy,
+    prefixed,
+    sharded_entries,
+    trained_chunks,
+)
 from multinode.cluster.job import Job
 from multinode.console import say
 from multinode.errors import InputError, JobError
@@ -35,7 +50,44 @@ def damage(checkpoint: Path, job: Job | None) -> str | None:
     return next(filter(None, job.gather(manifest.damage(checkpoint, job.rank, job.world_size))), None)
 
 
-def read_entries(entries: Mapping[str, Sharded], checkpoint: Path) -> None:
+def read_state(
+    state: State, checkpoint: Path, job: Job, param_groups: bool = True, again: bool = False
+) -> None:
+    """All ranks call this together. Loaded `again`, it is not checked a second time."""
+    saved = storage.contents(checkpoint) if job.own_script else {}
+    if saved:
+        make_room(state, saved, extras.shared(checkpoint), job)
+    read_entries(entries := sharded_entries(state), checkpoint, job if job.own_script else None)
+    lost = extras.restore(state, entries, checkpoint, job, param_groups)
+    copies = [found for key in saved if (found := re.match(r"of_(\d+)_ranks\.\d+\.(\w*)", key))]
+    if again or any(int(found[1]) == job.world_size for found in copies):
+        return
+    if names := sorted({*lost, *(found[2] for found in copies)} & state.keys()):
+        job.say(f"Warning: {names} differed between the ranks that saved them. These all get rank 0's.")
+    replicas.compare(job, trained_chunks(entries))
+
+
+def make_room(state: State, saved: Mapping[str, Tensor], small: Mapping[str, Any], job: Job) -> None:
+    """Training may have turned a number into a tensor or back, or given a buffer another shape."""
+    for entry, value in state.items():
+        if isinstance(value, int | float | None) and f"{entry}.value" in saved:
+            state[entry] = torch.zeros_like(saved[f"{entry}.value"], device=job.device)
+        elif is_plain_tensor(value) and isinstance(small.get(entry), int | float):
+            state[entry] = small[entry]
+    for entry, model in sharded_entries(state).items():
+        tensors = model.parameters if isinstance(model, Loose) else getattr(model, "buffers", {})
+        resize({f"{entry}.{name}": tensor for name, tensor in tensors.items()}, saved, job)
+
+
+def resize(tensors: Mapping[str, Tensor], saved: Mapping[str, Any], job: Job) -> None:
+    for key, tensor in tensors.items():
+        if is_plain_tensor(tensor) and is_plain_tensor(saved.get(key)) and saved[key].shape != tensor.shape:
+            job.say(f"{key} gets the shape {tuple(saved[key].shape)}, which it had when it was saved.")
+            tensor.data = tensor.new_empty(saved[key].shape)
+
+
+def read_entries(entries: Mapping[str, Sharded], checkpoint: Path, job: Job | None = None) -> None:
+    """With a `job`, each rank takes what it has saved for itself in place of what all share."""
     saved, chunks, numbers = storage.contents(checkpoint), [], {}
     for entry, value in entries.items():
         if isinstance(value, Weights):
@@ -50,6 +102,9 @@ def read_entries(entries: Mapping[str, Sharded], checkpoint: Path) -> None:
             }
             for item in numbers[value].items():
                 chunks += prefixed(number_prefix(entry), chunks_of(*item))
+    if job:
+        copies = [own_copy(chunk, job.rank, job.world_size) for chunk in chunks]
+        chunks = [copy if copy.key in saved else chunk for chunk, copy in zip(chunks, copies, strict=True)]
     storage.read([chunk for chunk in chunks if chunk.key in saved], checkpoint)
     for optimizer, values in numbers.items():
         optimizer.set_numbers(values)

@@ -6,19 +6,24 @@ validation after it. With --plain, nothing of multinode takes part.
 """
 
 import collections
+import dataclasses
+import fractions
+import logging
 import os
 import random
 import signal
 import sys
+import time
 
 import lightning as L
 import numpy as np
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 import multinode
 from multinode.lightning import Autosave, Checkpoints, join, placement, quiet
@@ -29,6 +34,7 @@ DATA, BATCHES = OPTIONS.get("data", "shuffled"), int(OPTIONS.get("batches", 3))
 DEVICE = OPTIONS.get("accelerator", "cpu")
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 POINTS = torch.randn(4 * BATCHES, 3, generator=torch.Generator().manual_seed(0))
+ORDER = list(range(len(POINTS)))
 
 
 def noise():
@@ -67,7 +73,30 @@ class Counting:
         self.place = state
 
 
+class Counted:
+    """A sampler that counts its own epochs, in an attribute or where nobody can see it."""
+
+    epoch = 0
+
+    def __len__(self):
+        return len(POINTS)
+
+    def __iter__(self):
+        owner = Counted if DATA == "hidden" else self
+        owner.epoch += 1
+        return iter(random.Random(owner.epoch).sample(range(len(POINTS)), len(POINTS)))
+
+
 def training_data():
+    if DATA in ("counted", "hidden", "wrapped"):
+        workers = {"num_workers": 1, "multiprocessing_context": "fork"} if DATA == "counted" else {}
+        return DataLoader(Augmented(), 2 if DATA == "wrapped" else 4, sampler=Counted(), **workers)
+    if DATA == "mixed":  # Lightning reads these ahead, since one has no length
+        return [DataLoader(Streamed(), 1), DataLoader(Augmented(), 4, shuffle=True)]
+    if DATA == "in place":  # in the first epoch, the workers start before the list is shuffled
+        return DataLoader(Subset(Augmented(), ORDER), 4, num_workers=1, multiprocessing_context="fork")
+    if DATA == "cycled":  # the second begins again within an epoch
+        return [DataLoader(Augmented(), 1, shuffle=True), DataLoader(Augmented(), 4, shuffle=True)]
     if DATA == "stateful":
         from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -115,9 +144,11 @@ class Module(L.LightningModule):
     def on_train_epoch_start(self):
         self.scale = (lambda x: x) if self.current_epoch % 2 else torch.sin  # which no checkpoint can hold
         self.epochs += 10  # and this must not be done twice
+        if DATA == "in place":
+            random.shuffle(ORDER)
 
     def training_step(self, batch):
-        x = sum(batch) if DATA == "two" else batch
+        x = sum(batch) if DATA in ("two", "cycled", "mixed") else batch
         if DATA == "split":
             self.note("samples", *((x[:, None] == POINTS).all(2).nonzero()[:, 1]))
             self.note("draws", torch.rand(()), np.random.rand(), random.random())
@@ -129,7 +160,7 @@ class Module(L.LightningModule):
         self.error(y, torch.ones_like(y))
         self.log("error", self.error, on_step=False, on_epoch=True)
         self.trainer.callback_metrics["own"] = 0.5
-        self.outputs.append(Meter() if CASE == "objects" else loss.detach())
+        self.outputs.append(torch.Size() if CASE == "objects" else loss.detach())
         self.arrays["y"].append(y.detach().cpu().numpy())
         self.meter.total += loss.item()
         self.note("batch", loss.detach(), self.average, self.epochs, self.validations)
@@ -162,6 +193,54 @@ class Module(L.LightningModule):
         plateau["monitor"] = "train_loss" if CASE in ("no validation", "empty validation") else "val_loss"
         alone = CASE in ("swa", "unfreezing", "short last step")
         return [optimizer], [lr_scheduler.StepLR(optimizer, 1, 0.9), *([] if alone else [plateau])]
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    loss: float
+
+
+class WithHelpers(Module):
+    """The names of its helpers are not in the bytecode of the hook that reads them."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.records, self.meters = Record(0.0), [], {"fixed": Meter()}
+        self.lazy, self.rng = collections.defaultdict(Meter), np.random.default_rng(0)
+        self.register_buffer("queue", torch.zeros(0))
+        self.meter.log = logging.getLogger()  # which no checkpoint can hold
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.queue = torch.cat([self.queue, loss.detach()[None]])
+        self.last.loss += self.rng.random()
+        self.records.append(Record(loss.item()))
+        for meter in (self.meters["fixed"], self.lazy["loss"]):
+            meter.total += loss.item()
+        return loss
+
+    @torch.no_grad()
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        totals = self.meters["fixed"].total, self.lazy["loss"].total, self.queue.sum()
+        self.note("helpers", self.last.loss, *totals, *(record.loss for record in self.records))
+
+
+class WithNetwork(Module):
+    def __init__(self, net):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+
+
+class WithObject(Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["meter"] = fractions.Fraction(1, 3)
+
+
+class SlowWriter(TorchCheckpointIO):
+    def save_checkpoint(self, *arguments, **options):
+        time.sleep(0.2)
+        super().save_checkpoint(*arguments, **options)
 
 
 class Fault(L.Callback):
@@ -206,6 +285,7 @@ options |= {
     "short last step": {"accumulate_grad_batches": 2},
 }.get(CASE, {})
 options |= {"reload_dataloaders_every_n_epochs": 2} if DATA == "resampled" else {}
+options |= {"plugins": [AsyncCheckpointIO(SlowWriter())]} if CASE == "async" else {}
 if "plain" in OPTIONS:
     os.environ["LOCAL_RANK"] = str(RANK)
     options |= {"devices": RANKS, "strategy": "ddp"}
@@ -214,23 +294,31 @@ else:
     autosave = Autosave(Checkpoints(job, "runs/run"), every=int(OPTIONS.get("every", 1)))
     options["callbacks"].append(autosave)
     name = OPTIONS.get("strategy")
+    plugins = options.get("plugins", [])
     options |= placement(job) | {"strategy": multinode.strategies.for_lightning(name, job) if name else "ddp"}
+    options["plugins"] = [*options["plugins"], *plugins]
     if DATA == "slow":
         multinode.data.loaders.REPLAY_SECONDS = 0
     if OPTIONS.get("signalled"):
-        multinode.data.stream_replay.AFTER_SIGNAL = 0
+        multinode.data.replay.AFTER_SIGNAL = 0
         job.on_mark(lambda phase, _: phase == "loading data" and os.kill(os.getpid(), signal.SIGUSR1))
 if CASE == "start hook":
     del Module.on_train_epoch_start  # which by itself has the checkpoint loaded again
     Module.scale = torch.sin
 L.seed_everything(0, verbose=False)
-module = Module()
+kinds = {"helpers": WithHelpers, "network": lambda: WithNetwork(nn.Linear(1, 1)), "object": WithObject}
+module = kinds.get(CASE, Module)()
 L.seed_everything(RANK, verbose=False)
-trainer = L.Trainer(**options, use_distributed_sampler=False, enable_model_summary=False)
+trainer = L.Trainer(**options, use_distributed_sampler=DATA == "wrapped", enable_model_summary=False)
 path = None if "plain" in OPTIONS else autosave.latest()
 validation_data = None if CASE == "no validation" else DataLoader(POINTS, 4)
 validation_data = [] if CASE == "empty validation" else validation_data
-trainer.fit(module, val_dataloaders=validation_data, ckpt_path=path)
+trainer.fit(
+    module,
+    val_dataloaders=validation_data,
+    ckpt_path=path,
+    weights_only=False if "trusted" in OPTIONS else None,
+)
 if trainer.is_global_zero:
     print("best", float(best.best_model_score), "after", trainer.global_step, flush=True)
 if "plain" not in OPTIONS:
