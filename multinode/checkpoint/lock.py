@@ -31,8 +31,14 @@ def hold(job: Job, folder: Path, kind: str = "run") -> None:
         return held.token
 
     token = job.once(take)
-    seen = job.gather(job.rank == 0 or visible(folder, token, job.watchdog.timeout))
-    if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+    seen = job.gather((job.rank == 0 or visible(folder, token, job.watchdog.timeout), str(folder.absolute())))
+    blind, first = [rank for rank, (sees, _) in enumerate(seen) if not sees], seen[0][1]
+    if blind and (other := seen[blind[0]][1]) != first:
+        raise InputError(
+            f"{job.ranks.name([0])} names the {kind} folder {first}, and {job.ranks.name(blind[:1])} names "
+            f"{other}. All ranks must name the same one, so do not make its name from the time."
+        )
+    if blind:
         raise InputError(
             f"{job.ranks.name(blind)} cannot see the {kind} folder {folder}. "
             "It must be on a file system that all nodes share."
