@@ -1,4 +1,4 @@
-"""A place in an epoch that was saved in format 2 resumes as it did in the release that wrote it."""
+"""A stored place in an epoch resumes as it did in the release that wrote it."""
 
 import re
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 from harness import ROOT, Forked
 
-RUNS = ROOT / "tests/released/format_2_places"
+RELEASED = ROOT / "tests/released"
 
 
 def numbers(log, rank):
@@ -14,17 +14,21 @@ def numbers(log, rank):
 
 
 @pytest.mark.parametrize(
-    "name, ranks, flags",
+    "version, name, ranks, flags",
     [
-        ("epochs_stopped", 2, {}),
-        ("epochs_finished", 1, {}),
-        ("project_loaders", 1, {}),
-        ("project_stream", 1, {"stream": 1}),
+        (2, "epochs_stopped", 2, {}),
+        (2, "epochs_finished", 1, {}),
+        (2, "project_loaders", 1, {}),
+        (2, "project_stream", 1, {"stream": 1}),
+        (3, "epochs_stopped", 2, {}),
+        (3, "project_loaders", 1, {}),
+        (3, "project_stream", 1, {"stream": 1}),
     ],
 )
-def test_a_stored_run_goes_on_as_in_its_own_release(tmp_path, run, name, ranks, flags):
-    shutil.copytree(RUNS / name, run)
-    log = Forked(tmp_path, RUNS / f"{name.partition('_')[0]}.py", ranks, flags).wait().ok().log
+def test_a_stored_run_goes_on_as_in_its_own_release(tmp_path, run, version, name, ranks, flags):
+    shutil.copytree(RELEASED / f"format_{version}_places" / name, run)
+    script = RELEASED / "format_2_places" / f"{name.partition('_')[0]}.py"  # these wrote both formats
+    log = Forked(tmp_path, script, ranks, flags).wait().ok().log
     for rank in range(ranks):
         expected = numbers((run / "resumed.txt").read_text(), rank)
         assert expected and numbers(log, rank) == pytest.approx(expected, rel=1e-5)
