@@ -11,7 +11,7 @@ from multinode import recipe
 
 if __name__ == "__main__":
     # Read the flags and check that all ranks are up before importing torch, which can take a minute.
-    launch = recipe.start(check=recipe.refuse_pipeline)
+    launch = recipe.start(check=recipe.refuse_pipeline, version="0.4")  # the package that this script fits
 
 from typing import Any
 
@@ -23,10 +23,11 @@ from multinode import Job
 from multinode.data import Batch
 from multinode.lightning import JobStrategy, quiet
 from multinode.recipe import libraries
-from multinode.recipe.lightning import LogMetrics, SaveRun, TaskData, trainer_options
+from multinode.recipe.callbacks import LogMetrics, SaveRun, TaskData, trainer_options
 from multinode.recipe.muon import make_muon
 from multinode.recipe.run import Run
 from multinode.recipe.schedule import Schedule
+from multinode.recipe.set_up import set_up
 from multinode.tasks.datasets import load_datasets
 from multinode.tasks.module import TaskModule
 from multinode.tasks.weights import build_model, own_optimizer, parameter_groups
@@ -38,15 +39,15 @@ def main(launch: recipe.Launch) -> None:
     flags, task = launch.flags, launch.task  # the task says what to train
     train_set, val_set = load_datasets(task, job, flags.seed)
     net = build_model(task, flags.seed, flags.dry_run)  # on the meta device, if the task has initialize()
-    run = Run(launch, job, net, train_set, val_set)  # resolves "auto", and prints the plan
-    if run.has_work:
+    run = set_up(launch, job, net, train_set, val_set)  # resolves "auto", and prints the plan
+    if run.origin.has_work:
         train(run, job, net)
     job.finish()  # waits for the last save, and requeues the job if Slurm has warned of the time limit
 
 
 def train(run: Run, job: Job, net: nn.Module) -> None:
     quiet()  # hides Lightning's banners, which repeat the printed plan
-    strategy = libraries.lightning_strategy(run)  # from multinode/strategies/<name>/lightning.py
+    strategy = libraries.lightning_strategy(run)  # from its folder in multinode/strategies/
     module, data, autosave = Module(run, net, strategy), TaskData(run), SaveRun(run)
     trainer = L.Trainer(
         **trainer_options(run),  # the devices, accumulation and when to validate

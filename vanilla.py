@@ -7,14 +7,14 @@ python vanilla.py --task=my_task.py --strategy=fsdp your own model, sharded
 python vanilla.py --help                            every flag
 
 The loop talks to an `engine`, which distribute() chooses once. DDP and FSDP are written out below.
-DeepSpeed, FairScale and Horovod have the same three methods, in multinode/strategies/<name>/vanilla.py.
+DeepSpeed, FairScale and Horovod have the same three methods, in their folders in multinode/strategies/.
 """
 
 from multinode import recipe
 
 if __name__ == "__main__":
     # Read the flags and check that all ranks are up before importing torch, which can take a minute.
-    launch = recipe.start()
+    launch = recipe.start(version="0.4")  # of the package that this script was written for
 
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
@@ -35,7 +35,9 @@ from multinode.optim.scaler import Scaler
 from multinode.recipe import libraries
 from multinode.recipe.muon import make_muon
 from multinode.recipe.run import Run
+from multinode.recipe.run_log import start_logging
 from multinode.recipe.schedule import lr_factor
+from multinode.recipe.set_up import set_up
 from multinode.strategies import ddp, fsdp, pipeline, splitting
 from multinode.strategies.engine import Engine, need_elementwise
 from multinode.tasks.datasets import load_datasets
@@ -50,8 +52,8 @@ def main(launch: recipe.Launch) -> None:
     flags, task = launch.flags, launch.task  # the task says what to train
     train_set, val_set = load_datasets(task, job, flags.seed)
     net = build_model(task, flags.seed, flags.dry_run)  # on the meta device, if the task has initialize()
-    run = Run(launch, job, net, train_set, val_set)  # resolves "auto", and prints the plan
-    if run.has_work:
+    run = set_up(launch, job, net, train_set, val_set)  # resolves "auto", and prints the plan
+    if run.origin.has_work:
         train(run, job, net)
     job.finish()  # waits for the last save, and requeues the job if its time is nearly up
 
@@ -66,29 +68,33 @@ def train(run: Run, job: Job, net: nn.Module) -> None:
     # Whatever is in this dictionary is saved and restored, on any number of ranks.
     state = run.complete_state(engine.state)
     done = checkpoints.restore(state, param_groups=False)
-    if run.init_from:
-        checkpoints.load_weights(state["model"], run.init_from)
-    metrics = run.start_logging(done, engine.module)  # metrics.jsonl, the screen and W&B
+    if run.origin.init_from:
+        checkpoints.load_weights(state["model"], run.origin.init_from)
+    log = start_logging(run, engine.module)  # metrics.jsonl, the screen and W&B
 
-    loader = run.train_batches.after(done, run.last_step)  # a step's samples follow from its number
-    if run.validate_first:
-        validate(run, job, engine.module, metrics)
+    loader = run.train_batches.after(done, run.origin.last_step)  # a step's samples follow from its number
+    if run.origin.validate_first:
+        validate(run, job, engine.module, log.metrics)
 
-    for step in job.steps(done, run.last_step):  # after a signal, this ends at the same step on every rank
+    for step in job.steps(
+        done, run.origin.last_step
+    ):  # after a signal, this ends at the same step on every rank
         for group, peak in zip(groups, peak_rates, strict=True):
             group["lr"] = peak * lr_factor(step, flags, run.task)
         batches = next(loader)
         loss = forward_backward(job, engine, batches, scaler)
         job.mark("optimizer")  # tells the watchdog where this rank is, in case it hangs
         grad_norm = engine.step(flags.grad_clip, scaler)
+        if run.ema:
+            run.ema.update()
 
         # These are tensors: .item() would make the CPU wait for the GPU at every step.
-        run.after_step(step, batches, loss, grad_norm, groups[0]["lr"])
-        if run.save_due(step):
+        log.after_step(step, batches, loss, grad_norm, groups[0]["lr"])
+        if run.save_due():
             checkpoints.save(step, state)  # in the background, and before a validation that might hang
         if run.validation_due(step):
-            validate(run, job, engine.module, metrics)
-            if job.interrupted or run.validation.is_best:  # a signal may have come during the validation
+            validate(run, job, engine.module, log.metrics)
+            if job.stopping or run.validation.is_best:  # a signal may have come during the validation
                 checkpoints.save(step, state)
 
 
@@ -111,7 +117,7 @@ def validate(run: Run, job: Job, model: nn.Module, metrics: Metrics) -> None:
         copy_buffers_from_rank_0(job, model)  # under --sync_batchnorm=false, each rank has its own
         model.eval()
         for batch in validation:  # each sample once, and under --ema once more with the average
-            if job.out_of_time():  # after a signal, the next job validates this step
+            if validation.out_of_time():  # after a signal, the next job validates this step
                 break
             validation.add(model(batch.data, validate=True), batch.weight)  # padding has weight 0
         else:
@@ -222,7 +228,7 @@ class Pipeline(FSDP):
     def __init__(self, run: Run, job: Job, model: TaskModule) -> None:
         stage = pipeline.Stage(model, run.layout.place(job.rank, "pipeline"), run.layout.pipeline)
         super().__init__(run, job, stage)
-        stage.connect(job, run.layout, run.accumulation)
+        stage.connect(job, run.layout, run.plan.accumulation)
         self.norm_of = stage.total_norm
 
 

@@ -8,7 +8,9 @@ import sys
 
 import vanilla
 from multinode import recipe
-from multinode.recipe.run import Run
+from multinode.cluster.job import parts_of
+from multinode.copies import SCRIPTS_VERSION
+from multinode.recipe.set_up import set_up
 from multinode.tasks.datasets import load_datasets
 from multinode.tasks.weights import build_model
 
@@ -26,11 +28,13 @@ def main(launch: recipe.Launch) -> None:
     imports = peak()
     train_set, val_set = load_datasets(launch.task, job, launch.flags.seed)
     net = build_model(launch.task, launch.flags.seed)
-    run = Run(launch, job, net, train_set, val_set)
+    run = set_up(launch, job, net, train_set, val_set)
     vanilla.distribute(run, job, net)
     worst, whole = max(job.gather(peak() - imports)), 4 * (run.plan.facts.trained + run.plan.facts.frozen)
     words = f"A rank's peak is {worst / 1e6:.0f} MB above the {imports / 1e6:.0f} MB of the imports"
-    job.finish_with(lambda: f"{words}: {worst / whole:.0%} of the fp32 model's {whole / 1e6:.0f} MB.")
+    parts_of(job).ending.summarize_with(
+        lambda: f"{words}: {worst / whole:.0%} of the fp32 model's {whole / 1e6:.0f} MB."
+    )
     job.finish()
 
 
@@ -41,4 +45,4 @@ if __name__ == "__main__":
         "--accelerator=cpu",
         "--wandb=disabled",
     ]
-    main(recipe.start([*model, *sys.argv[1:]]))
+    main(recipe.start([*model, *sys.argv[1:]], version=SCRIPTS_VERSION))

@@ -16,6 +16,8 @@ from unittest import mock
 from torch.profiler import ProfilerActivity, profile
 
 from multinode import recipe
+from multinode.cluster.job import parts_of
+from multinode.copies import SCRIPTS_VERSION
 
 
 def peak_of(events: list[dict[str, Any]]) -> int:
@@ -42,11 +44,11 @@ def stop(phase: str, step: int) -> None:
         Path(f"peak_{job.rank}.json").write_text(json.dumps(peak_of(events)))
 
 
-launch = recipe.start()
+launch = recipe.start(version=SCRIPTS_VERSION)
 script = runpy.run_path(str(Path(__file__).parents[1] / "vanilla.py"))
 job, profiler = launch.connect(), profile(activities=[ProfilerActivity.CPU], profile_memory=True)
 stopped = threading.Event()
-job.on_mark(stop)
+parts_of(job).phases.on_mark(stop)
 profiler.start()
 with mock.patch.object(recipe.Launch, "connect", return_value=job):
     script["main"](launch)

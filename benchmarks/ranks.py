@@ -17,13 +17,15 @@ from unittest import mock
 
 from benchmarks.timing import ROOT, words
 from multinode import recipe
+from multinode.cluster.job import parts_of
 from multinode.cluster.ranks import Ranks
+from multinode.copies import SCRIPTS_VERSION
 
 
 def be_rank_0(ranks: int, folder: str) -> None:
     flags = words(layers=2, width=64, seq_len=16, batch_size=2, max_steps=300, checkpoint_every=20)
     flags += words(strategy="ddp", reduce_dtype="bf16", accelerator="cpu", eval_every=0, eval_samples=1)
-    launch = recipe.start(flags + words(out_dir=folder, wandb="disabled"))
+    launch = recipe.start(flags + words(out_dir=folder, wandb="disabled"), version=SCRIPTS_VERSION)
     launch.flags.global_batch_size = 2 * ranks
     hosts = tuple(f"node{rank // 4}" for rank in range(ranks))
     launch = dataclasses.replace(launch, hosts=list(hosts))
@@ -36,7 +38,7 @@ def be_rank_0(ranks: int, folder: str) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     new_group, script = dist.new_group, runpy.run_path(str(ROOT / "vanilla.py"))
     job, marks = launch.connect(), list[tuple[str, float]]()
-    job.on_mark(lambda phase, step: marks.append((phase, time.perf_counter())))
+    parts_of(job).phases.on_mark(lambda phase, step: marks.append((phase, time.perf_counter())))
 
     def fake_group(*_: Any, **__: Any) -> Any:
         return new_group(backend="fake")

@@ -27,7 +27,7 @@ if ! folder=$(mkdir -p "$cache" && mktemp -d "$(realpath "$cache")/job_$SLURM_JO
     echo "multinode: this job cannot restart. Set MULTINODE_CACHE to a folder that all nodes can write to." >&2
     exec "${srun[@]}" "${python[@]}" "$@"
 fi
-export MULTINODE_RESTART_FOLDER=$folder
+export MULTINODE_RESTART_FOLDER=$folder MULTINODE_RESTART_VERSION=0.4 # of the package that this file fits
 
 # Through Slurm, so that they can save. Before rank 0 has named its step, there is nothing to lose.
 stop_ranks() { if [[ -s $folder/step ]]; then scancel --signal=TERM "$(<"$folder/step")"; else kill "$pid"; fi; }
@@ -65,7 +65,7 @@ while true; do
     status=$?
 
     [[ $status == [02] || -n $stopped ]] && exit "$status"
-    answer=$("${python[@]}" -m multinode.cluster.recovery "$status" </dev/null)
+    answer=$("${python[@]}" -m multinode.cluster.restart.loop "$status" </dev/null)
     [[ -z $answer || -n $stopped ]] && exit "$status"
     { read -r MULTINODE_RESTART_COUNT; read -r changed; IFS= read -r MULTINODE_RESTART_RUN; } <<<"$answer"
     export MULTINODE_RESTART_COUNT MULTINODE_RESTART_RUN

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from multinode.checkpoint import Checkpoints, PerRank, draws, extras, generators, load
+from multinode.checkpoint import Checkpoints, PerRank, extras, generators, load, rng_state
 from multinode.checkpoint.state import State
+from multinode.cluster.job import parts_of
 from multinode.data.loaders import Place
 from multinode.data.reader import Reader
 from multinode.errors import InputError
@@ -33,7 +34,9 @@ class Epochs:
         if min(count, every) < 0:
             raise InputError(f"count={count}, every={every}: expected 0 or more")
         self.checkpoints, self.job, self.state = checkpoints, checkpoints.job, state
-        self.count, self.every, self.place = count, every, Place(self.job, check_order)
+        self.steps, self.phases = parts_of(self.job).steps, parts_of(self.job).phases
+        self.count, self.every = count, every
+        self.place = Place(self.job, check_order, self.steps.seconds_left)
         checkpoints.restore(state)
         self.path = checkpoints.latest()
         self.saved = read_place(self.path, self.job.rank) if self.path else {}  # until the place is found
@@ -47,12 +50,12 @@ class Epochs:
 
     def __iter__(self) -> Iterator[int]:
         job = self.job
-        job.stop.move_to(last=math.inf)
-        job.begin_loop()
+        self.steps.move_to(last=math.inf)
+        self.steps.begin_loop()
         hook = register_optimizer_step_post_hook(self.note_optimizer_step)
         try:
             if self.saved:
-                draws.restore(job, self.saved["sizes"]["ranks"], self.saved["at start"])
+                rng_state.restore(job, self.saved["sizes"]["ranks"], self.saved["at start"])
             while self.epoch < self.count:
                 job.mark("loading data", slow=True)
                 self.reader, self.at_start = None, generators.capture(job.device)
@@ -60,15 +63,14 @@ class Epochs:
                 if self.reader is None:
                     raise InputError("each epoch must take its batches from epochs.enumerate(loader)")
                 self.epoch, self.trained = self.epoch + 1, 0
-            job.stop.move_to(last=job.step)
+            self.steps.move_to(last=job.step)
             if self.reader is not None:
-                self.at_start = generators.capture(
-                    job.device
-                )  # if the run is given more epochs, they start here
+                # If the run is given more epochs later, the first of them starts from these generators.
+                self.at_start = generators.capture(job.device)
                 self.save(begun=False)
         finally:
             hook.remove()
-            job.end_loop()
+            self.steps.end_loop()
 
     def enumerate(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
         """The batches that this epoch has left, with the numbers that enumerate(loader) gives them."""
@@ -79,13 +81,13 @@ class Epochs:
         batches = self.resume(self.reader) if self.saved else iter(self.reader)
         try:
             if self.in_step and not self.accumulating:  # optimizer.step() came after the last epoch's batches
-                job.out_of_time()  # the ranks look for a signal again, since that step has taken an epoch
+                self.steps.vote_again()  # since that step has taken a whole epoch
                 self.end_step()
             for batch in batches:
                 if self.accumulating:
                     job.mark("training")
                 else:
-                    job.begin_step(job.step + 1, slow=self.first)
+                    self.steps.begin(job.step + 1, slow=self.first)
                 self.first, self.in_step, self.accumulating = False, True, has_optimizer
                 self.trained += 1
                 yield self.trained - 1, batch
@@ -94,17 +96,17 @@ class Epochs:
                 job.mark("loading data")
             job.mark("validating")
         finally:  # also after a break
-            job.allow_slow_work()
+            self.phases.allow_slow_work()
 
     def note_optimizer_step(self, *_: Any) -> None:
         self.accumulating = False
 
     def end_step(self) -> None:
-        job, self.in_step = self.job, False
-        if job.interrupted or self.checkpoints.due or (self.every and job.step % self.every == 0):
+        end, self.in_step = self.steps.end_of_step(self.every), False
+        if end.save:
             self.save(begun=True)
-        if job.interrupted:  # this exits, so that what follows the loop never takes half an epoch for a whole
-            job.finish()
+        if end.interrupted:  # this exits, so that what follows the loop never takes half an epoch for a whole
+            self.job.finish()
             sys.exit(0)
 
     def batches(self) -> float:
@@ -113,7 +115,7 @@ class Epochs:
 
     def save(self, begun: bool) -> None:
         """The epoch has `begun` if the script's lines before its inner loop have run."""
-        with self.job.phase("saving", slow=True):
+        with self.phases.during("saving", slow=True):
             place = {"epoch": self.epoch, "trained": self.trained, "begun": begun, "at start": self.at_start}
             place |= self.place.state_dict(self.batches())
             self.checkpoints.save(self.job.step, {**self.state, ENTRY: PerRank(place)})

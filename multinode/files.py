@@ -13,7 +13,7 @@ from multinode.errors import InputError, JobError
 
 FULL_DISK = "Check the free space and your quota."
 LARGEST_CONFIG = 2**20  # bytes
-PIN = "constraints.txt"  # in a project of `multinode new`, it names the version that wrote the scripts
+
 KEPT_CODE = "MULTINODE_CODE"  # the folder of a run's copy of the code, in a job that runs from it
 
 

@@ -25,7 +25,7 @@ from multinode.checkpoint.state import (
     sharded_entries,
     trained_chunks,
 )
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.console import say
 from multinode.errors import InputError, JobError
 
@@ -54,17 +54,18 @@ def read_state(
     state: State, checkpoint: Path, job: Job, param_groups: bool = True, again: bool = False
 ) -> None:
     """All ranks call this together. Loaded `again`, it is not checked a second time."""
-    saved = storage.contents(checkpoint) if job.own_script else {}
+    parts = parts_of(job)
+    saved = storage.contents(checkpoint) if parts.own_script else {}
     if saved:
         make_room(state, saved, extras.shared(checkpoint), job)
-    read_entries(entries := sharded_entries(state), checkpoint, job if job.own_script else None)
+    read_entries(entries := sharded_entries(state), checkpoint, job if parts.own_script else None)
     lost = extras.restore(state, entries, checkpoint, job, param_groups)
     copies = [found for key in saved if (found := re.match(r"of_(\d+)_ranks\.\d+\.(\w*)", key))]
     if again or any(int(found[1]) == job.world_size for found in copies):
         return
     if names := sorted({*lost, *(found[2] for found in copies)} & state.keys()):
         job.say(f"Warning: {names} differed between the ranks that saved them. These all get rank 0's.")
-    replicas.compare(job, trained_chunks(entries))
+    replicas.compare(parts.group, trained_chunks(entries), parts.own_script)
 
 
 def make_room(state: State, saved: Mapping[str, Tensor], small: Mapping[str, Any], job: Job) -> None:

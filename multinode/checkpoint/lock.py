@@ -11,7 +11,7 @@ import uuid
 from pathlib import Path
 
 from multinode.cluster import slurm
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.errors import InputError
 
 BEAT = 1.0  # seconds
@@ -20,6 +20,8 @@ CACHED = 70  # seconds; NFS remembers for up to a minute that a file did not exi
 
 def hold(job: Job, folder: Path, kind: str = "run") -> None:
     """Lock a run or an output folder until the job's end, and see that it is the same one on every node."""
+    parts = parts_of(job)
+    name = parts.group.ranks.name
 
     def take() -> str:
         try:
@@ -27,20 +29,22 @@ def hold(job: Job, folder: Path, kind: str = "run") -> None:
             held = Lock(folder, kind)
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-        job.on_finish(held.release)
+        parts.ending.on_finish(held.release)
         return held.token
 
     token = job.once(take)
-    seen = job.gather((job.rank == 0 or visible(folder, token, job.watchdog.timeout), str(folder.absolute())))
+    seen = job.gather(
+        (job.rank == 0 or visible(folder, token, parts.watchdog.timeout), str(folder.absolute()))
+    )
     blind, first = [rank for rank, (sees, _) in enumerate(seen) if not sees], seen[0][1]
     if blind and (other := seen[blind[0]][1]) != first:
         raise InputError(
-            f"{job.ranks.name([0])} names the {kind} folder {first}, and {job.ranks.name(blind[:1])} names "
+            f"{name([0])} names the {kind} folder {first}, and {name(blind[:1])} names "
             f"{other}. All ranks must name the same one, so do not make its name from the time."
         )
     if blind:
         raise InputError(
-            f"{job.ranks.name(blind)} cannot see the {kind} folder {folder}. "
+            f"{name(blind)} cannot see the {kind} folder {folder}. "
             "It must be on a file system that all nodes share."
         )
 

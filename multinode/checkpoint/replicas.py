@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from multinode.checkpoint import packing
 from multinode.checkpoint.state import Chunk, Weights, chunks_of
-from multinode.cluster.job import Job
+from multinode.cluster.group import Group
+from multinode.cluster.job import Job, parts_of
 from multinode.errors import JobError
 
 T = TypeVar("T")
@@ -34,8 +35,8 @@ class Difference(NamedTuple):
 class Replicas:
     """Compares the ranks at one moment, and so sums each tensor only once. All make each call together."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, group: Group) -> None:
+        self.group = group
         self.known: dict[Hashable, tuple[float, ...]] = {}
 
     def sums(self, chunks: list[Chunk]) -> Sums:
@@ -43,18 +44,18 @@ class Replicas:
             return tensor.data_ptr(), tensor.shape
 
         if new := {memory(c.tensor): c.tensor for c in chunks if memory(c.tensor) not in self.known}:
-            rows = torch.stack([checksum(tensor).to(self.job.device) for tensor in new.values()])
+            rows = torch.stack([checksum(tensor).to(self.group.device) for tensor in new.values()])
             self.known |= dict(zip(new, map(tuple, rows.nan_to_num(-1).tolist()), strict=True))
         return {chunk.box: self.known[memory(chunk.tensor)] for chunk in chunks}
 
     def are_alike(self, sums: Sums) -> bool:
         """This exchanges two numbers, where differences() grows with the model and with the job."""
-        hashes = self.job.gather((packing.checksum(list(sums)), packing.checksum(list(sums.values()))))
+        hashes = self.group.gather((packing.checksum(list(sums)), packing.checksum(list(sums.values()))))
         return len(set(hashes)) == len(dict(hashes))
 
     def differences(self, sums: Sums, tolerance: float) -> dict[Any, Difference]:
         holders: dict[Any, dict[int, tuple[float, ...]]] = {}
-        for rank, theirs in enumerate(self.job.gather(sums)):
+        for rank, theirs in enumerate(self.group.gather(sums)):
             for key, row in theirs.items():
                 holders.setdefault(key, {})[rank] = row
         found = {}
@@ -68,21 +69,22 @@ class Replicas:
 
     def apart(self, weights: list[Chunk], of_optimizers: list[Chunk]) -> dict[Any, int]:
         """The boxes whose values differ between the ranks that hold them, each with its lowest such rank."""
-        if self.job.world_size == 1 or self.are_alike(self.sums(weights)):
+        if self.group.world_size == 1 or self.are_alike(self.sums(weights)):
             return {}
         found = self.differences(self.sums(weights + of_optimizers), TOLERANCE)
         return {box: difference.first for box, difference in found.items()}
 
     def drift(self) -> str | None:
         """In words, where trained parameters differ although DDP should have kept them equal."""
-        wrappers = instances(DistributedDataParallel) if self.job.world_size > 1 else []
+        wrappers = instances(DistributedDataParallel) if self.group.world_size > 1 else []
         if self.are_alike(self.wrapped_sums(wrappers, set())):
             return None
         # A copy of a wrapped model, such as a moving average, is in no optimizer.
         groups = [group for one in instances(Optimizer) for group in getattr(one, "param_groups", [])]
         trained = {weight for group in groups for weight in group["params"]}
         for key, (_, usual, odd) in self.differences(self.wrapped_sums(wrappers, trained), DRIFT).items():
-            return f"{self.job.ranks.name(odd)} and {self.job.ranks.name([usual])} differ, first in {key[-1]}"
+            name = self.group.ranks.name
+            return f"{name(odd)} and {name([usual])} differ, first in {key[-1]}"
         return None
 
     def wrapped_sums(self, wrappers: list[DistributedDataParallel], only: set[Tensor]) -> Sums:
@@ -103,22 +105,22 @@ class Replicas:
         }
 
 
-def compare(job: Job, weights: list[Chunk]) -> None:
+def compare(group: Group, weights: list[Chunk], own_script: bool) -> None:
     """End the job, and name the ranks, if replicas would start apart. No strategy would notice by itself."""
-    if job.world_size == 1:
+    if group.world_size == 1:
         return
     own = set()  # what the script has told DDP to keep apart
-    for wrapper in instances(DistributedDataParallel) if job.own_script else []:
-        in_subgroup = wrapper.process_group.size() < job.world_size
+    for wrapper in instances(DistributedDataParallel) if own_script else []:
+        in_subgroup = wrapper.process_group.size() < group.world_size
         named = wrapper.module.named_parameters()
         own |= {weight.data_ptr() for name, weight in named if in_subgroup or is_ignored(wrapper, name)}
-    replicas = Replicas(job)
+    replicas = Replicas(group)
     if replicas.are_alike(sums := replicas.sums([c for c in weights if c.tensor.data_ptr() not in own])):
         return
     for box, (_, usual, odd) in replicas.differences(sums, TOLERANCE).items():
         raise JobError(
-            f"{job.ranks.name(odd)} would start from other weights than "
-            f"{job.ranks.name([usual])}, first in {box[0]}. The ranks would train different models. "
+            f"{group.ranks.name(odd)} would start from other weights than "
+            f"{group.ranks.name([usual])}, first in {box[0]}. The ranks would train different models. "
             "Draw initial weights from the global generators of torch, numpy or random, which are seeded."
         )
 
@@ -160,5 +162,5 @@ def broadcast(job: Job, tensors: list[Tensor]) -> None:
     for tensor in tensors:
         values = tensor.detach().cpu().contiguous()
         as_bytes = values.view(-1).view(torch.uint8)  # gloo lacks some dtypes
-        dist.broadcast(as_bytes, src=0, group=job.group.open())
+        dist.broadcast(as_bytes, src=0, group=parts_of(job).group.open())
         tensor.detach().copy_(values)

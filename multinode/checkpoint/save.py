@@ -29,17 +29,27 @@ from multinode.checkpoint.state import (
     sharded_entries,
     trained_chunks,
 )
-from multinode.cluster.job import Job, Saved
+from multinode.cluster.group import Group
+from multinode.cluster.phases import Phases
+from multinode.cluster.saves import Saved, Saves
 from multinode.cluster.watch.state import WAITING_TO_SAVE
 from multinode.errors import JobError
 from multinode.files import FULL_DISK, flush, replacing, writing
 
 
 class Saver:
-    def __init__(self, folder: CheckpointFolder, job: Job) -> None:
-        self.folder, self.job = folder, job
+    def __init__(
+        self,
+        folder: CheckpointFolder,
+        group: Group,
+        phases: Phases,
+        saves: Saves,
+        fail: Callable[[Exception], None],
+    ) -> None:
+        """`fail` ends the job, from any thread."""
+        self.folder, self.group, self.phases, self.saves, self.fail = folder, group, phases, saves, fail
         # On a group that training also uses, the two threads' collectives would interleave and deadlock.
-        self.group = dist.new_group(backend="gloo")
+        self.own_group = dist.new_group(backend="gloo")
         self.copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}  # kept: fresh memory is slow
         self.thread: threading.Thread | None = None
         self.held: object = None  # the layout of this rank's chunks, when they were last shared out
@@ -55,10 +65,10 @@ class Saver:
     def begin(self) -> None:
         """Wait for the last save, and for all ranks. If only some come, the watchdog says so."""
         self.wait()
-        with self.job.phase(WAITING_TO_SAVE):
-            dist.barrier(self.group)
+        with self.phases.during(WAITING_TO_SAVE):
+            dist.barrier(self.own_group)
         self.began = time.monotonic()
-        self.job.begin_save()
+        self.saves.note_begun()
 
     def save(
         self,
@@ -72,16 +82,16 @@ class Saver:
         """Copy this rank's share of the entries, and return while a thread writes it and the files."""
         shares = self.share(entries, replicas, own_copies)
         trained, others = ([self.copy(chunk) for chunk in chunks] for chunks in shares)
-        if self.job.device.type == "cuda":
+        if self.group.device.type == "cuda":
             torch.cuda.synchronize()
         tied = getattr(entries.get("model"), "tied", {})
 
         def write(partial: Path) -> None:
             self.together(lambda: refuse_non_finite(trained))
-            self.together(lambda: storage.write(trained + others, partial, self.group))
+            self.together(lambda: storage.write(trained + others, partial, self.own_group))
             self.together(lambda: [(partial / name).write_bytes(data) for name, data in files.items()])
-            ours = [*partial.glob(f"__{self.job.rank}_*.distcp"), *(partial / name for name in files)]
-            if self.job.rank == 0:
+            ours = [*partial.glob(f"__{self.group.rank}_*.distcp"), *(partial / name for name in files)]
+            if self.group.rank == 0:
                 ours.append(partial / ".metadata")
             self.commit(step, ours, keep, tied)
 
@@ -97,7 +107,7 @@ class Saver:
             try:
                 work()
             except JobError as error:
-                self.job.watchdog.fail(error)
+                self.fail(error)
 
         self.thread = threading.Thread(target=run, args=[self.thread], daemon=True)
         self.thread.start()
@@ -123,7 +133,7 @@ class Saver:
 
         Where `replicas` differ, the lowest rank's values are saved, and with `own_copies` the others' too.
         """
-        job, weights, others = self.job, trained_chunks(entries), []
+        group, weights, others = self.group, trained_chunks(entries), []
         trained = list(weights)
         keys = {chunk.key for chunk in trained}
         for entry, value in entries.items():
@@ -131,18 +141,18 @@ class Saver:
             if not isinstance(value, Weights):
                 trained += chunks
             else:  # buffers, or an average that only rank 0 updates, may differ between ranks
-                wanted = (c for c in chunks if job.rank == 0 or tuple(c.tensor.shape) != c.shape)
+                wanted = (c for c in chunks if group.rank == 0 or tuple(c.tensor.shape) != c.shape)
                 others += [chunk for chunk in wanted if chunk.key not in keys]
             if isinstance(value, OptimizerState):
                 for item in value.numbers().items():
                     trained += prefixed(number_prefix(entry), chunks_of(*item))
         # Sharing out takes longer on more ranks, so it is done again only if some rank's chunks have changed.
-        if job.group.max_over_ranks((held := layout(trained)) != self.held)[0]:
-            self.held, self.ours = held, {chunk.box for chunk in share_out(trained, job.rank, job.gather)}
+        if group.max_over_ranks((held := layout(trained)) != self.held)[0]:
+            self.held, self.ours = held, {chunk.box for chunk in share_out(trained, group.rank, group.gather)}
         first = replicas.apart(weights, trained[len(weights) :]) if replicas else {}
-        ours = [c for c in trained if (first[c.box] == job.rank if c.box in first else c.box in self.ours)]
-        copied = [c for c in trained if own_copies and first.get(c.box, job.rank) != job.rank]
-        return ours + [own_copy(chunk, job.rank, job.world_size) for chunk in copied], others
+        ours = [c for c in trained if (first[c.box] == group.rank if c.box in first else c.box in self.ours)]
+        copied = [c for c in trained if own_copies and first.get(c.box, group.rank) != group.rank]
+        return ours + [own_copy(chunk, group.rank, group.world_size) for chunk in copied], others
 
     def copy(self, chunk: Chunk) -> Chunk:
         return chunk._replace(tensor=self.buffer(chunk).copy_(chunk.tensor, non_blocking=True))
@@ -159,13 +169,13 @@ class Saver:
         try:
             write(self.folder.partial(step))
         except JobError as error:
-            if self.job.rank == 0:
+            if self.group.rank == 0:
                 shutil.rmtree(self.folder.partial(step), ignore_errors=True)
                 message = f"cannot save step {step} in {self.folder.path}: {error}"
-                self.job.watchdog.fail(JobError(f"{message} Earlier checkpoints are untouched."))
+                self.fail(JobError(f"{message} Earlier checkpoints are untouched."))
             threading.Event().wait()  # until rank 0 ends the job
         except Exception as error:
-            self.job.watchdog.fail(error)
+            self.fail(error)
 
     def together(self, work: Callable[[], Any]) -> Any:
         """This rank's result, or on every rank the first failure."""
@@ -175,10 +185,10 @@ class Saver:
         except (OSError, JobError, CheckpointException) as error:
             failure = JobError(reason(error))
         failures = torch.tensor(int(failure is not None), device="cpu")
-        dist.all_reduce(failures, group=self.group)
+        dist.all_reduce(failures, group=self.own_group)
         if failures:
-            everyones: list[Any] = [None] * self.job.world_size
-            dist.all_gather_object(everyones, failure, group=self.group)
+            everyones: list[Any] = [None] * self.group.world_size
+            dist.all_gather_object(everyones, failure, group=self.own_group)
             raise next(filter(None, everyones))
         return result
 
@@ -192,15 +202,15 @@ class Saver:
             return {str(file.relative_to(partial)): manifest.fingerprint(file) for file in ours}
 
         def publish() -> None:
-            if self.job.rank == 0:
+            if self.group.rank == 0:
                 manifest.write(partial, step, tied, files)
                 self.folder.publish(step, keep)
 
-        shares: list[Any] = [None] * self.job.world_size if self.job.rank == 0 else []
-        dist.gather_object(self.together(fingerprints), shares or None, group=self.group, dst=0)
+        shares: list[Any] = [None] * self.group.world_size if self.group.rank == 0 else []
+        dist.gather_object(self.together(fingerprints), shares or None, group=self.own_group, dst=0)
         files = {name: entry for share in shares for name, entry in share.items()}
         self.together(publish)
-        self.job.note_saved(Saved(step, self.folder.at(step)), time.monotonic() - self.began)
+        self.saves.note_whole(Saved(step, self.folder.at(step)), time.monotonic() - self.began)
 
 
 def share_out(chunks: list[Chunk], rank: int, gather: Callable[[Any], list[Any]]) -> list[Chunk]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from multinode.checkpoint import draws, extras, generators, load, lock, replicas
+from multinode.checkpoint import extras, generators, load, lock, replicas, rng_state
 from multinode.checkpoint.folder import CheckpointFolder
 from multinode.checkpoint.packing import checksum
 from multinode.checkpoint.save import Saver
@@ -23,7 +23,8 @@ from multinode.checkpoint.state import (
     trained_chunks,
     weights_of,
 )
-from multinode.cluster.job import Job, Saved
+from multinode.cluster.job import Job, parts_of
+from multinode.cluster.saves import Saved
 from multinode.cluster.watch.state import WAITING_TO_SAVE
 from multinode.errors import InputError, JobError
 from multinode.files import writing
@@ -49,31 +50,32 @@ class Checkpoints:
         if minutes is None and keep == 0:  # frequent saves that all stay would fill the disk
             minutes = 30
         self.job, self.folder, self.keep, self.minutes = job, CheckpointFolder(Path(run)), keep, minutes
-        self.replicas_differ = replicas_differ
+        parts = parts_of(job)
+        self.group, self.phases, self.steps, self.saves = parts.group, parts.phases, parts.steps, parts.saves
+        self.replicas_differ, self.own_script = replicas_differ, parts.own_script
         self.outline: dict[str, Any] = {}  # of the state, as the script makes it before it restores
         self.saver: Saver | None = None
         self.searched = False
         self.found: int | None = None  # the step of the newest whole checkpoint from before this job
         self.last_saved: int | None = None  # the step that was restored, or whose save has begun
-        self.own_loop = (
-            False  # then each rank's generators and values are saved, which others see to themselves
-        )
-        self.saved_draws: dict[str, Any] = {}  # the random generators, as they were at the last save
-        self.final_draws: dict[int, dict[str, Any]] = {}  # by the step at which a loop has ended
-        if job.own_script:
-            job.around_steps(self.restore_draws, self.update_draws)
+        # Only in a user's own loop do we save each rank's generators and values. A Trainer saves them itself.
+        self.own_loop = False
+        self.saved_rng: dict[str, Any] = {}  # the random generators, as they were at the last save
+        self.final_rng: dict[int, dict[str, Any]] = {}  # by the step at which a loop has ended
+        if self.own_script:
+            self.steps.around_each(self.restore_rng, self.update_rng)
 
     def open(self) -> Saver:
         """Lock the run folder, and see that it is the same one on every node. Later calls do nothing."""
         if self.saver:
             return self.saver
-        job, run = self.job, self.folder.run
+        job, run, parts = self.job, self.folder.run, parts_of(self.job)
         lock.hold(job, run)
         job.once(self.folder.remove_partial)
-        self.saver = Saver(self.folder, job)
-        job.keep_records_in(run, self.minutes)
-        job.watchdog.complete_before_failing(self.saver.wait)
-        job.on_finish(self.saver.wait)
+        self.saver = Saver(self.folder, self.group, self.phases, self.saves, parts.watchdog.fail)
+        self.saves.keep_records_in(run, self.minutes)
+        parts.watchdog.complete_before_failing(self.saver.wait)
+        parts.ending.on_finish(self.saver.wait)
         return self.saver
 
     def find(self) -> int | None:
@@ -81,7 +83,7 @@ class Checkpoints:
         if self.searched:
             return self.found
         job, folder = self.job, self.folder
-        with job.phase("checking the checkpoint", slow=True):
+        with self.phases.during("checking the checkpoint", slow=True):
             self.open()
             step, damaged = load.newest(folder, job)
             if step is None and job.once(folder.marker.exists):
@@ -90,21 +92,25 @@ class Checkpoints:
                 for bad, problem in damaged.items():
                     aside = folder.set_aside(bad).name
                     job.say(f"Warning: {folder.at(bad)} is damaged: {problem}. It is set aside as {aside}.")
-            job.note_resumed(folder.run, None if step is None else Saved(step, folder.at(step)))
+            self.saves.note_found(None if step is None else Saved(step, folder.at(step)))
         self.searched, self.found = True, step
         return step
 
     @property
     def due(self) -> bool:
         """Whether it is time to save. It is the same on all ranks within a step."""
-        verdict = self.job.stop.verdict()
-        return verdict.save_due and not verdict.reason
+        return self.steps.clock_asks_for_a_save()
+
+    @property
+    def newest_step(self) -> int:
+        """Of the newest whole checkpoint that has been found or saved so far, or 0."""
+        return self.saves.newest.step if self.saves.newest else 0
 
     def latest(self) -> Path | None:
         """The newest checkpoint that is whole."""
         self.find()
         self.open().wait()
-        return self.job.saved.path if self.job.saved else None
+        return self.saves.newest.path if self.saves.newest else None
 
     def restore(self, state: State, *, param_groups: bool = True) -> int:
         """Load the newest checkpoint into the state, if there is one. Returns the steps that are done.
@@ -116,16 +122,16 @@ class Checkpoints:
             extras.refuse_copies(entry, value)
         if job.rank == 0:  # what cannot be saved is refused now, and not at the first save
             extras.serialize(extras.dump_shared(state, entries))
-        path, self.own_loop, self.outline = self.latest(), job.own_script, outline(entries)
-        job.stop.move_to(job.saved.step if job.saved else 0)
+        path, self.own_loop, self.outline = self.latest(), self.own_script, outline(entries)
+        self.steps.move_to(self.newest_step)
         job.mark("loading the checkpoint", job.step, slow=True)
         if path:
             load.read_state(state, path, job, param_groups)
             self.note_restored(job.step)
             job.say(f"Resuming from step {job.step}.")
             # Before a loop over job.steps(), the script may still draw a split from its own seed.
-            if self.own_loop and (saved := draws.read(path)) and not saved["between_steps"]:
-                draws.restore(job, len(saved["ranks"]), saved["ranks"][job.rank % len(saved["ranks"])])
+            if self.own_loop and (saved := rng_state.read(path)) and not saved["between_steps"]:
+                rng_state.restore(job, len(saved["ranks"]), saved["ranks"][job.rank % len(saved["ranks"])])
         else:
             self.compare(trained_chunks(entries))
         self.reserve(lambda: state)
@@ -133,7 +139,7 @@ class Checkpoints:
 
     def compare(self, weights: list[Chunk]) -> None:
         if not self.replicas_differ:
-            replicas.compare(self.job, weights)
+            replicas.compare(self.group, weights, self.own_script)
 
     def note_restored(self, step: int) -> None:
         """This step needs no save."""
@@ -142,29 +148,31 @@ class Checkpoints:
     def reserve(self, state: Callable[[], State]) -> None:
         """After one step, when the optimizer has its state, get the memory that a save copies into."""
         second = self.job.step + 2
-        self.job.on_step(lambda step: self.open().reserve(state()) if step == second else None)
+        self.steps.on_step(lambda step: self.open().reserve(state()) if step == second else None)
 
-    def restore_draws(self, step: int) -> None:
+    def restore_rng(self, step: int) -> None:
         self.own_loop = True
-        if step - 1 == self.found and (saved := draws.read(self.folder.at(step - 1))):
-            draws.restore(self.job, len(saved["ranks"]), saved["ranks"][self.job.rank % len(saved["ranks"])])
+        if step - 1 == self.found and (saved := rng_state.read(self.folder.at(step - 1))):
+            rng_state.restore(
+                self.job, len(saved["ranks"]), saved["ranks"][self.job.rank % len(saved["ranks"])]
+            )
 
-    def update_draws(self, step: int) -> None:
+    def update_rng(self, step: int) -> None:
         job = self.job
         if job.stopping:  # a save after the loop must not have what an evaluation draws in between
-            self.final_draws = {step: generators.capture(job.device)}
-        if step == self.last_saved and self.saved_draws:
+            self.final_rng = {step: generators.capture(job.device)}
+        if step == self.last_saved and self.saved_rng:
             now = generators.capture(job.device)
-            changed = job.group.max_over_ranks(checksum(now) != checksum(self.saved_draws))[0]
-            if changed and (data := draws.dump(job, now)):
-                self.open().add_file(step, draws.AT_STEP_END, data)
+            changed = self.group.max_over_ranks(checksum(now) != checksum(self.saved_rng))[0]
+            if changed and (data := rng_state.dump(self.group, now, self.steps.has_begun)):
+                self.open().add_file(step, rng_state.AT_STEP_END, data)
 
-    def files_of_draws(self, step: int) -> dict[str, bytes]:
+    def rng_files(self, step: int) -> dict[str, bytes]:
         if not self.own_loop:
             return {}
-        self.saved_draws = self.final_draws.get(step) or generators.capture(self.job.device)
-        data = draws.dump(self.job, self.saved_draws)
-        return {draws.AT_SAVE: data} if data else {}
+        self.saved_rng = self.final_rng.get(step) or generators.capture(self.job.device)
+        data = rng_state.dump(self.group, self.saved_rng, self.steps.has_begun)
+        return {rng_state.AT_SAVE: data} if data else {}
 
     def load_weights(self, model: nn.Module | Weights | TrainedOnly, source: Path | str) -> None:
         """Take only the weights, from a safetensors file or the entry "model" of a run or checkpoint."""
@@ -178,12 +186,12 @@ class Checkpoints:
         """Copy the state, and write it in the background. A step that is saved already is left as it is."""
         if step == self.last_saved:
             return
-        job, compared = self.job, replicas.Replicas(self.job)
+        job, compared = self.job, replicas.Replicas(self.group)
         with self.saving(step, compared) as (saver, drifted):
             entries = sharded_entries(state)
             self.warn_of_new_parts(outline(entries))
-            files = extras.files(state, entries, job, self.own_loop) | self.files_of_draws(step)
-            may_differ = compared if job.own_script or drifted else None
+            files = extras.files(state, entries, job, self.own_loop) | self.rng_files(step)
+            may_differ = compared if self.own_script or drifted else None
             saver.save(step, entries, self.keep if prune else 0, files, may_differ, own_copies=not drifted)
             if job.stopping:  # no training is left to overlap with, and the script may soon exit
                 saver.wait()
@@ -201,12 +209,12 @@ class Checkpoints:
     def writing(self, step: int, *, prune: bool = True) -> Iterator[Path]:
         """A folder for files of your own. Once all ranks are done, it gets checksums and becomes step_<n>."""
         job, partial = self.job, self.folder.partial(step)
-        with self.saving(step, replicas.Replicas(job)) as (saver, _):
+        with self.saving(step, replicas.Replicas(self.group)) as (saver, _):
             with writing(partial):
                 job.once(lambda: shutil.rmtree(partial, ignore_errors=True))  # of a block that has raised
                 job.once(lambda: partial.mkdir(parents=True))
                 yield partial
-                for name, data in self.files_of_draws(step).items():
+                for name, data in self.rng_files(step).items():
                     (partial / name).write_bytes(data)
             job.barrier()
             files = job.once(lambda: sorted(path for path in partial.rglob("*") if path.is_file()))
@@ -216,8 +224,8 @@ class Checkpoints:
     @contextmanager
     def saving(self, step: int, compared: replicas.Replicas) -> Iterator[tuple[Saver, bool]]:
         """Yields the saver, and whether DDP's replicas have drifted apart, which ends the job afterwards."""
-        with self.job.phase("saving", slow=True):
-            with self.job.phase(WAITING_TO_SAVE):
+        with self.phases.during("saving", slow=True):
+            with self.phases.during(WAITING_TO_SAVE):
                 saver = self.open()
             saver.begin()
             newest = self.find() if self.last_saved is None else self.last_saved

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from multinode import copies
 from multinode.cluster import records, signals
 from multinode.cluster.link import Message
 from multinode.cluster.ranks import Ranks
@@ -63,9 +64,9 @@ def join(
     watchdog, source = arrive(place, same, timeout, max_restarts)
     warnings = launcher.check_layout(watchdog.ranks.hosts, place, None, devices, os.environ)
 
-    from multinode.cluster.job import Job
+    from multinode.cluster.job import connect
 
-    job = Job(watchdog, accelerator, source=source, own_script=True)
+    job = connect(watchdog, accelerator, source=source, own_script=True)
     signals.unblock()
     for warning in warnings:
         job.say(warning)
@@ -89,6 +90,8 @@ def find_place(identity: Callable[[], str]) -> Place:
     with refusing(Place()):
         place = launcher.detect(os.environ)
     with refusing(place):
+        if records.supervised():
+            copies.refuse_other_version("configs/restart.sh", os.environ.get(records.VERSION))
         code.run_as_started()
         return replace(place, job=place.job or identity())
 
@@ -136,14 +139,15 @@ def arrive(
     if inside := parents_probe():  # its monitor has held the roll call
         welcome = inside.read_welcome()
         ranks = Ranks(*map(tuple, welcome["ranks"]))
-        member = Member(welcome["rank"], ranks, MONITOR, set(), Path(welcome["record"]))
+        member = Member(welcome["rank"], ranks, MONITOR, set(), Path(welcome["record"]), {})
     else:
         met = rendezvous.meet(place, {"facts": facts, "agent": records.torchrun_agent()}, timeout)
         with agreeing(met, timeout):
             refuse_disagreement(list(enumerate(member["facts"] for member in met.members)), met.ranks)
+            variables = network.choose(met.members, met.rank)
         inside, monitor = start_monitor(met, timeout)
         agents = {member["agent"] for member in met.members} - {""}
-        member = Member(met.rank, met.ranks, place.launcher, agents, records.job_file())
+        member = Member(met.rank, met.ranks, place.launcher, agents, records.job_file(), variables)
     watchdog = Watchdog(inside, monitor, member, timeout, restartable, dict(advice))
     if not monitor:
         refuse_disagreement(watchdog.meet("join", facts, timeout), member.ranks)
@@ -155,11 +159,10 @@ def arrive(
 
 @contextlib.contextmanager
 def agreeing(met: Rendezvous, timeout: float) -> Iterator[None]:
-    """Go on only if no rank finds a mistake in this block, and each can reach the others."""
+    """Go on only if no rank finds a mistake in this block."""
     problem = None
     try:
         yield
-        network.choose(met.members, met.rank)
     except JobError as error:
         problem = error
     rendezvous.confirm(met, problem, timeout)

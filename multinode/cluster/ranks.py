@@ -13,6 +13,10 @@ class Ranks(NamedTuple):
         more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
         return ", ".join(f"rank {rank} on {self.hosts[rank]}" for rank in ranks[:8]) + more
 
+    def node_of(self, rank: int) -> list[int]:
+        """The ranks on its node, with itself."""
+        return [other for other, host in enumerate(self.hosts) if host == self.hosts[rank]]
+
     def is_first_on_its_node(self, rank: int) -> bool:
         return self.hosts.index(self.hosts[rank]) == rank
 

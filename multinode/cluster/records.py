@@ -16,6 +16,7 @@ from multinode.cluster import slurm
 from multinode.files import read_log, replacing
 
 FOLDER = "MULTINODE_RESTART_FOLDER"  # the loop's, which all nodes see
+VERSION = "MULTINODE_RESTART_VERSION"  # of the package for which that loop was written
 COUNT = "MULTINODE_RESTART_COUNT"
 RUN = "MULTINODE_RESTART_RUN"  # the run that the ranks were training, and must now resume
 LOG = "restarts.jsonl"

@@ -31,6 +31,31 @@ def install(then: Callable[[int, FrameType | None], None] | None = None) -> obje
     return handle
 
 
+class Held:
+    """Makes these signals wait for the end of a step in a user's script, and calls its own handlers too."""
+
+    def __init__(self, on_signal: Callable[[], None]) -> None:
+        self.on_signal = on_signal
+        self.theirs: dict[int, Any] = {}  # the handlers that ours has replaced
+        self.ours: object = None
+
+    def hold(self) -> None:
+        # The script may have put a handler of its own in the place of ours, since an earlier call.
+        present: dict[int, Any] = {number: signal.getsignal(number) or signal.SIG_DFL for number in STOPS}
+        if theirs := {number: handler for number, handler in present.items() if handler is not self.ours}:
+            self.theirs |= theirs
+            self.ours = install(self.pass_on)
+
+    def pass_on(self, number: int, frame: FrameType | None) -> None:
+        self.on_signal()
+        if callable(handler := self.theirs[number]) and handler is not signal.default_int_handler:
+            handler(number, frame)
+
+    def release(self) -> None:
+        for number, handler in self.theirs.items():
+            signal.signal(number, handler)
+
+
 def catch_others(handler: Callable[[int, FrameType | None], None]) -> None:
     for number in OTHERS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as HUP is under nohup
@@ -39,10 +64,6 @@ def catch_others(handler: Callable[[int, FrameType | None], None]) -> None:
 
 def unblock() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)  # start/spawn.py blocks them while a rank starts
-
-
-def handlers() -> dict[int, Any]:
-    return {number: signal.getsignal(number) or signal.SIG_DFL for number in STOPS}
 
 
 def reason() -> str | None:

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from multinode.cluster.group import PendingSum
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.data.mixture import Mixture
 from multinode.data.sampler import StepSampler, evenly_spread, sample_at
 from multinode.errors import InputError
@@ -73,8 +73,10 @@ class Batches:
         workers: int | None = None,
         dropout_rank: int | None = None,
     ) -> None:
+        parts = parts_of(job)
         self.job, self.dataset, self.seed, self.collate = job, dataset, seed, collate
-        self.workers = job.workers if workers is None else workers
+        self.group, self.phases, self.steps = parts.group, parts.phases, parts.steps
+        self.workers = parts.hardware.workers if workers is None else workers
         self.sampler = StepSampler(
             job,
             len(dataset),
@@ -108,9 +110,8 @@ class Batches:
 
         def read_step() -> tuple[list[Batch], PendingSum | None]:
             batches = list(itertools.islice(loaded, passes))
-            return batches, job.group.start_sum(
-                sum(batch.weight for batch in batches)
-            ) if self.count else None
+            weight = sum(batch.weight for batch in batches)
+            return batches, self.group.start_sum(weight) if self.count else None
 
         job.mark("loading data", done + 1, slow=True)  # the workers start, and every cache is cold
         ahead, pending = read_step()
@@ -138,7 +139,7 @@ class Batches:
         seed = seed_everything(self.seed, step, self.dropout_rank)
         if job.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        job.count_loading(time.perf_counter() - started)
+        self.phases.count_loading(time.perf_counter() - started)
 
     def each_once(self, limit: int = 0) -> Iterator[Batch]:
         """Each sample once, or `limit` evenly spread ones. A sharded model needs every rank in every pass."""
@@ -149,7 +150,7 @@ class Batches:
             wanted = [(index, -1 - index) for index in indices[positions.start : positions.stop]]
             return self.collect(wanted, to_count=True)
 
-        self.job.mark("validating", slow=not self.job.has_stepped)  # at the start, every cache is cold
+        self.job.mark("validating", slow=not self.steps.has_begun)  # at the start, every cache is cold
         for batch in self.load(make, range(self.passes(limit))):
             self.job.mark("validating")
             yield Batch(self.on_device(batch), batch.weight)

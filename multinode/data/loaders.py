@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from multinode.checkpoint import draws
+from multinode.checkpoint import rng_state
 from multinode.cluster.job import Job
 from multinode.data.order import Order
 from multinode.data.reader import Reader, has_indices
@@ -35,9 +35,16 @@ WARNINGS = {
 class Place:
     """All ranks make each call together, except for follow() and state_dict()."""
 
-    def __init__(self, job: Job, check_order: bool, reads_ahead: Callable[[], bool] = bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        check_order: bool,
+        seconds_left: Callable[[], float],
+        reads_ahead: Callable[[], bool] = bool,
+    ) -> None:
         """A caller that `reads_ahead` has fetched one batch more than it has trained."""
         self.job, self.check_order, self.reads_ahead = job, check_order, reads_ahead
+        self.seconds_left = seconds_left
         self.orders: dict[int, Order] = collections.defaultdict(lambda: Order(job))
         self.readers: list[Reader] = []
 
@@ -74,7 +81,9 @@ class Place:
             present, order = reader.generators(), reader.order
             other = any(self.job.gather(own.get("samples") != reader.samples())) or other_ranks
             for moment in (own.get(name, {}) for name in MOMENTS):
-                moment["generators"] = draws.separate(self.job, ranks, moment.get("generators", {}), present)
+                moment["generators"] = rng_state.separate(
+                    self.job, ranks, moment.get("generators", {}), present
+                )
                 if other:
                     moment["order"] = order.still_valid(reader.loader, moment.get("order", {}))
 
@@ -137,7 +146,7 @@ class Place:
             if count:
                 next(batches, None)
         left = [itertools.islice(batches, max(count - 1, 0)) for batches, count in opened]
-        replay = Replay(self.job, sum(max(count - 1, 0) for _, count in opened))
+        replay = Replay(self.job, sum(max(count - 1, 0) for _, count in opened), self.seconds_left)
         return replay.read(itertools.chain(*left), REPLAY_SECONDS if read else None)
 
     def report(self, problems: set[str | None]) -> None:

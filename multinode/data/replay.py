@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from multinode.cluster import signals
@@ -15,9 +15,10 @@ AFTER_SIGNAL = 10  # seconds in which a short replay may still end; Slurm kills 
 class Replay:
     """For Epochs, Lightning and streams. All ranks make each call together, and all take the same way."""
 
-    def __init__(self, job: Job, count: int) -> None:
-        """This rank has `count` batches to read."""
+    def __init__(self, job: Job, count: int, seconds_left: Callable[[], float]) -> None:
+        """This rank has `count` batches to read. `seconds_left` tells the time until the job's limit."""
         self.job, self.count, self.most = job, count, max(job.gather(count))
+        self.seconds_left = seconds_left
 
     def read(self, batches: Iterator[Any], seconds: float | None = None) -> bool:
         """Whether all ranks got done.
@@ -27,7 +28,7 @@ class Replay:
         """
         job = self.job
         can_give_up = all(job.gather(seconds is not None))
-        limit = min(seconds or 0, half_the_time_left(job)) if can_give_up else math.inf
+        limit = min(seconds or 0, self.seconds_left() / 2) if can_give_up else math.inf
         if self.most:
             advice = (
                 "" if can_give_up else " Data with state_dict() and load_state_dict() would go on at once."
@@ -58,8 +59,3 @@ class Replay:
             "so this job has trained nothing. If that was the time limit, resume with a longer one. Data "
             "that has state_dict() and load_state_dict() need not be read again."
         )
-
-
-def half_the_time_left(job: Job) -> float:
-    """In seconds, and infinite if the job has no time limit."""
-    return job.once(lambda: (job.clock.end - time.monotonic()) / 2 if job.clock else math.inf)

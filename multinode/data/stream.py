@@ -106,7 +106,7 @@ class Stream(Batches):
         has_state = not saved or stream_libraries.has_streams_state(saved)
         buffered = sum(buffer.buffer_size for buffer in stream_libraries.shuffle_buffers(self.stream))
         count = stream_libraries.batches_read(saved) if saved and (buffered or not has_state) else 0
-        replay = Replay(job, count)
+        replay = Replay(job, count, self.steps.seconds_left)
         if not replay.most:
             return *self.open(place), place
 
@@ -131,7 +131,7 @@ class Stream(Batches):
             read = list(itertools.islice(batches, sampler.accumulation * stride))
             ended, ours = len(read) < sampler.accumulation * stride, read[first::stride]
             place = place | {"ended": ended, "loader": {} if ended else copy.deepcopy(loader.state_dict())}
-            pending = job.group.start_sum(sum(batch.weight for batch in ours), len(ours))
+            pending = self.group.start_sum(sum(batch.weight for batch in ours), len(ours))
             return ours + [Batch(None, 0) for _ in range(sampler.accumulation - len(ours))], place, pending
 
         job.mark("loading data", done + 1, slow=True)

@@ -14,6 +14,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from multinode.checkpoint import Checkpoints, extras
+from multinode.cluster.job import parts_of
 from multinode.errors import InputError
 from multinode.files import replacing, writing
 
@@ -29,6 +30,7 @@ class Autosave(TrainerCallback):
 
     def __init__(self, checkpoints: Checkpoints) -> None:
         self.checkpoints, self.job = checkpoints, checkpoints.job
+        self.steps, self.phases = parts_of(self.job).steps, parts_of(self.job).phases
         self.first = True  # whether the next step is this job's first, which may compile
         self.postponed = False  # whether the Trainer wanted to save after the last step of this epoch
         self.added = False  # whether the next save is only ours
@@ -45,12 +47,12 @@ class Autosave(TrainerCallback):
         self.check(args, state)
         job.mark("setting up", done, slow=True)
         job.once(lambda: break_links(Path(args.output_dir)))
-        if done and job.saved and job.saved.step == done:
+        if done and done == self.checkpoints.newest_step:
             self.checkpoints.note_restored(done)
             job.say(f"Resuming from step {done}.")
         self.first = True
-        job.stop.move_to(done, state.max_steps)
-        job.begin_loop()
+        self.steps.move_to(done, state.max_steps)
+        self.steps.begin_loop()
 
     def check(self, args: TrainingArguments, state: TrainerState) -> None:
         job, folder = self.job, self.checkpoints.folder
@@ -69,9 +71,9 @@ class Autosave(TrainerCallback):
                 f"push_to_hub would upload {folder.run}, with its checkpoints and its copy of your code. "
                 "Give Checkpoints a folder outside output_dir."
             )
-        if self.latest() and job.saved and job.saved.step > state.global_step:
+        if self.latest() and self.checkpoints.newest_step > state.global_step:
             raise InputError(
-                f"{folder.path} has step {job.saved.step} already. Pass "
+                f"{folder.path} has step {self.checkpoints.newest_step} already. Pass "
                 "resume_from_checkpoint=autosave.latest() to train(), or choose another run folder."
             )
 
@@ -79,7 +81,7 @@ class Autosave(TrainerCallback):
         self.job.mark("loading data", slow=True)  # workers start, and a resumed job finds its place
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        self.job.begin_step(state.global_step + 1, slow=self.first)
+        self.steps.begin(state.global_step + 1, slow=self.first)
         self.first = False
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
@@ -111,10 +113,10 @@ class Autosave(TrainerCallback):
         control.should_save |= self.postponed
         self.postponed = False
         if control.should_training_stop:  # by the count, or by a callback such as early stopping
-            self.job.stop.move_to(last=state.global_step)
+            self.steps.move_to(last=state.global_step)
         self.ask_to_save(state, control)
         self.mark_what_follows(control)
-        self.job.allow_slow_work()  # after the last epoch, the Trainer may load its best model
+        self.phases.allow_slow_work()  # after the last epoch, the Trainer may load its best model
 
     def ask_to_save(self, state: TrainerState, control: TrainerControl) -> None:
         if state.global_step == self.checkpoints.last_saved:  # the Trainer has saved this step already
@@ -123,7 +125,7 @@ class Autosave(TrainerCallback):
             control.should_save = False
         else:
             self.added = not control.should_save
-            control.should_save |= self.job.stopping or self.checkpoints.due
+            control.should_save |= self.steps.end_of_step().save
 
     def mark_what_follows(self, control: TrainerControl) -> None:
         if control.should_evaluate:
@@ -157,7 +159,7 @@ class Autosave(TrainerCallback):
             if job.rank == 0 and self.last_added and self.last_added != best:
                 shutil.rmtree(self.last_added, ignore_errors=True)
             self.last_added = written
-        if job.interrupted and step < job.last:
+        if self.steps.end_of_step().cut_short:
             # This exits, since should_training_stop would let the script export a half-trained model.
             job.finish()
             sys.exit(0)
@@ -178,9 +180,9 @@ class Autosave(TrainerCallback):
                 )
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        self.job.stop.move_to(state.global_step, last=state.global_step)
+        self.steps.move_to(state.global_step, last=state.global_step)
         self.job.mark("finishing")
-        self.job.end_loop()
+        self.steps.end_loop()
 
 
 def files_of_all_ranks(written: Path, world_size: int) -> list[Path]:

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from multinode.checkpoint import Checkpoints, PerRank, extras
 from multinode.checkpoint.state import sharded_entries, trained_chunks
 from multinode.cluster import signals
+from multinode.cluster.job import parts_of
 from multinode.errors import InputError
 from multinode.lightning import position, resuming, stock
 from multinode.lightning.model_checkpoints import ModelCheckpoints
@@ -51,6 +52,7 @@ class Autosave(L.Callback):
         if every < 0:
             raise InputError(f"every={every}: expected 0 or more")
         self.checkpoints, self.job = checkpoints, checkpoints.job
+        self.steps, self.phases = parts_of(self.job).steps, parts_of(self.job).phases
         self.every, self.init_from, self.check_order = every, init_from, check_order
         self.stock = stock.StockCheckpoints(checkpoints)
         self.done = 0  # steps
@@ -71,7 +73,7 @@ class Autosave(L.Callback):
     def setup(self, trainer: L.Trainer, module: L.LightningModule, stage: str) -> None:
         job, strategy = self.job, trainer.strategy
         job.mark("setting up", slow=True)
-        job.begin_loop()
+        self.steps.begin_loop()
         # As the last callback, this one saves what the others have done in the same hook.
         trainer.callbacks = [*(other for other in trainer.callbacks if other is not self), self]  # type: ignore[attr-defined]
         if stage == "fit":
@@ -110,7 +112,7 @@ class Autosave(L.Callback):
         self.monitored = state.get("monitored", {})
 
     def on_save_checkpoint(self, trainer: L.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        self.job.allow_slow_work()  # ModelCheckpoint's saves too may take longer than the timeout
+        self.phases.allow_slow_work()  # ModelCheckpoint's saves too may take longer than the timeout
         self.stock.leave_out_hyperparameters(checkpoint)
 
     def on_load_checkpoint(self, trainer: L.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -125,10 +127,10 @@ class Autosave(L.Callback):
             return
         if path != self.loaded:  # it may be loaded a second time
             self.loaded = path
-            if self.job.saved and folder == self.job.saved.path:
+            if folder == self.checkpoints.folder.at(self.checkpoints.newest_step):
                 self.checkpoints.note_restored(step)
             self.job.say(f"Resuming from step {step}.")
-            self.job.stop.move_to(step, last=step)  # for a run that has nothing left to train
+            self.steps.move_to(step, last=step)  # for a run that has nothing left to train
         later = extras.read(folder / VALIDATED) if (folder / VALIDATED).exists() else {}
         if later and resuming.is_over(trainer, checkpoint | later):
             checkpoint.update(later)
@@ -179,14 +181,14 @@ class Autosave(L.Callback):
         signals.install()
         job = self.job
         self.done = self.resume.step if self.resume else trainer.global_step
-        job.stop.move_to(self.done)
+        self.steps.move_to(self.done)
         self.first, self.between_steps = True, True
         if self.checkpoints.last_saved is None and (self.checkpoints.find() or 0) > self.done:
             raise InputError(
                 f"{self.checkpoints.folder.path} has step {self.checkpoints.found} already. Pass "
                 "ckpt_path=autosave.latest() to fit(), or choose another run folder."
             )
-        job.stop.move_to(last=trainer.max_steps if trainer.max_steps > 0 else float("inf"))
+        self.steps.move_to(last=trainer.max_steps if trainer.max_steps > 0 else float("inf"))
         if self.checkpoints.last_saved is None:
             self.model_checkpoints.start_anew()
         self.must_check = not self.done
@@ -225,7 +227,7 @@ class Autosave(L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         self.before_validation = None  # with no batches to validate, on_validation_end() is not called
         if self.between_steps:
-            self.job.begin_step(self.done + 1)
+            self.steps.begin(self.done + 1)
         self.job.mark("forward", slow=self.first)
         self.between_steps = self.first = False
 
@@ -240,21 +242,21 @@ class Autosave(L.Callback):
             return
         job, before = self.job, self.done
         self.done = trainer.global_step
-        job.stop.move_to(self.done)
+        self.steps.move_to(self.done)
         self.between_steps = True
         if self.rank_state and self.must_check:
             self.rank_state.check()
             self.must_check = False
         if trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs:
-            job.stop.move_to(last=self.done)
-        on_interval = self.every and self.done // self.every > before // self.every
+            self.steps.move_to(last=self.done)
+        end = self.steps.end_of_step(self.every, before)
         # A run that has no checkpoint starts anew, and its ModelCheckpoint would then find files in the way.
         has_files = self.checkpoints.last_saved is None and self.model_checkpoints.records
-        if job.stopping or self.checkpoints.due or on_interval or has_files:
+        if end.save or has_files:
             self.save(trainer)
         elif self.rank_state and position.validation_follows(trainer):  # a signal may come while it runs
             self.before_validation = self.rank_state.capture()
-        if job.interrupted and job.out_of_time():
+        if end.interrupted and self.steps.vote_again().out_of_time:
             self.leave(trainer)
         job.mark("loading data", slow=trainer.is_last_batch)  # the end of an epoch has hooks of its own
 
@@ -269,14 +271,14 @@ class Autosave(L.Callback):
 
     def on_validation_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         self.job.mark("validating")
-        if self.may_leave and self.job.out_of_time():
+        if self.may_leave and self.steps.vote_again().out_of_time:
             if not trainer.sanity_checking:
                 self.save(trainer)
             self.leave(trainer)
 
     def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.before_validation = None
-        self.job.allow_slow_work()
+        self.phases.allow_slow_work()
 
     def on_test_batch_start(self, *_: Any, **__: Any) -> None:
         self.job.mark("testing")
@@ -286,12 +288,12 @@ class Autosave(L.Callback):
 
     def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.note_validation(trainer)
-        self.job.stop.move_to(last=self.done)  # also if a callback has stopped it early
+        self.steps.move_to(last=self.done)  # also if a callback has stopped it early
         self.save(trainer)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.job.mark("finishing")
-        self.job.end_loop()
+        self.steps.end_loop()
 
     def save(self, trainer: L.Trainer) -> None:
         strategy = trainer.strategy

@@ -8,18 +8,19 @@ from typing import Any
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 
 
 def placement(job: Job) -> dict[str, Any]:
     """The Trainer's arguments that say where this rank is."""
-    devices = [job.device.index] if sees_one_gpu(job) else len(job.node)
+    devices = [job.device.index] if sees_one_gpu(job) else len(parts_of(job).group.node)
     return {"plugins": [JobEnvironment(job)], "devices": devices, "num_nodes": len(job.nodes)}
 
 
 def sees_one_gpu(job: Job) -> bool:
     """Whether the launcher hides the GPUs of the node's other ranks."""
-    return 0 < job.device_info.visible < len(job.node)
+    parts = parts_of(job)
+    return 0 < parts.hardware.info.visible < len(parts.group.node)
 
 
 class JobEnvironment(ClusterEnvironment):
@@ -29,7 +30,7 @@ class JobEnvironment(ClusterEnvironment):
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        job.group.open()  # Lightning keeps a process group that exists
+        parts_of(job).group.open()  # Lightning keeps a process group that exists
 
     @property
     def main_address(self) -> str:
@@ -53,7 +54,7 @@ class JobEnvironment(ClusterEnvironment):
         return 0 if sees_one_gpu(self.job) else self.job.local_rank  # Lightning looks its GPU up by this
 
     def node_rank(self) -> int:
-        return self.job.nodes.index(self.job.node)
+        return next(node for node, ranks in enumerate(self.job.nodes) if self.job.rank in ranks)
 
     # Lightning's own arithmetic assumes equal nodes with consecutive ranks.
     def set_world_size(self, size: int) -> None: ...

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from multinode.checkpoint import draws, generators
-from multinode.cluster.job import Job
+from multinode.checkpoint import generators, rng_state
+from multinode.cluster.job import Job, parts_of
 from multinode.data.loaders import Place
 from multinode.data.reader import generators_of, has_state
 from multinode.lightning import position
@@ -15,7 +15,7 @@ FORMAT_2 = {"iterator": "opens", "first batch": "first batch", "read ahead": "re
 class DataPosition:
     def __init__(self, job: Job, trainer: Any, check_order: bool) -> None:
         self.job, self.loop = job, trainer.fit_loop
-        self.place = Place(job, check_order, self.reads_ahead)
+        self.place = Place(job, check_order, parts_of(job).steps.seconds_left, self.reads_ahead)
         self.setup: dict[str, Any] = {}  # of the last call to train_dataloader(), which may draw samples
         self.saved_ranks = job.world_size  # those that wrote the checkpoint that this job resumes
 
@@ -29,7 +29,7 @@ class DataPosition:
 
     def note_setup(self) -> None:
         if self.loop._combined_loader is None and self.setup:  # the job resumes
-            draws.restore(self.job, self.saved_ranks, self.setup["generators"])
+            rng_state.restore(self.job, self.saved_ranks, self.setup["generators"])
             self.setup["generators"], self.saved_ranks = (
                 generators.capture(self.job.device),
                 self.job.world_size,

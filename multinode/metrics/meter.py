@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.metrics.history import History
 
 MOST_UNREAD = 50  # steps whose values may wait on the device
@@ -52,6 +52,9 @@ class Metrics:
         first_step: int = 0,
     ) -> None:
         self.job, self.flops_per_token, history = job, flops_per_token, History(Path(run))
+        parts = parts_of(job)
+        self.group, self.phases, self.ending = parts.group, parts.phases, parts.ending
+        self.peak_flops = peak_flops(parts.hardware.info.name)
         job.once(lambda: history.go_back_to(done))  # which also starts the ranks' clocks together
         self.writers: list[Writer] = []
         for writer in [history, *writers]:
@@ -67,10 +70,10 @@ class Metrics:
     def add_writer(self, writer: Writer) -> None:
         if self.job.rank == 0:
             self.writers.append(writer)
-            self.job.on_finish(writer.close)
+            self.ending.on_finish(writer.close)
 
     def restart(self) -> None:
-        self.started, self.loading_before = time.perf_counter(), self.job.seconds_loading
+        self.started, self.loading_before = time.perf_counter(), self.phases.seconds_loading
         self.steps, self.samples, self.tokens = 0, 0, 0.0
 
     def add(self, step: int, *, samples: int = 0, tokens: float = 0, **values: Tensor | float) -> None:
@@ -90,8 +93,8 @@ class Metrics:
         ours = [{name: float(value) for name, value in values.items()} for _, values in unread]
         # Reductions cost a rank the same in a job of any size, which gathering everyone's values would not.
         new = [name for values in ours for name in values if name not in self.names]
-        loading = job.seconds_loading - self.loading_before
-        self.slowest_loading, self.memory, any_new = job.group.max_over_ranks(
+        loading = self.phases.seconds_loading - self.loading_before
+        self.slowest_loading, self.memory, any_new = self.group.max_over_ranks(
             loading, self.peak_memory(), len(new)
         )
         if any_new:
@@ -102,7 +105,7 @@ class Metrics:
             for name in self.names
             for number in (values.get(name, 0), name in values)
         ]
-        sums = iter(job.group.start_sum(*table).read())
+        sums = iter(self.group.start_sum(*table).read())
         for (step, _), own in zip(unread, ours, strict=True):
             totals = {name: (next(sums), next(sums)) for name in self.names}
             means = {name: total / count for name, (total, count) in totals.items() if count}
@@ -126,9 +129,9 @@ class Metrics:
             row |= {"data_ms": 1000 * self.slowest_loading / self.steps}
         if self.tokens:
             row["tokens_per_s"] = self.tokens / seconds
-        if self.flops_per_token and (peak := peak_flops(self.job.device_info.name)):
+        if self.flops_per_token and self.peak_flops:
             per_second = (self.tokens or self.samples) / seconds
-            row["mfu"] = self.flops_per_token * per_second / (peak * self.job.world_size)
+            row["mfu"] = self.flops_per_token * per_second / (self.peak_flops * self.job.world_size)
         self.latest = {}
         self.restart()
         self.write(step, row)

@@ -6,18 +6,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from multinode.cluster.job import Job
+from multinode.cluster.steps import Steps
 from multinode.console import say
 
 
 class Progress:
-    def __init__(self, job: Job, done: int, length: int) -> None:
+    def __init__(self, steps: Steps, done: int, length: int) -> None:
         self.length = length
         self.bar = tqdm(
             initial=done, total=length, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True
         )
         if not self.bar.disable:
-            job.on_step(lambda step: self.advance(step - 1))
+            steps.on_step(lambda step: self.advance(step - 1))
 
     def advance(self, step: int) -> None:
         self.bar.update(max(0, step - self.bar.n))

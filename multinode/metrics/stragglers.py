@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from multinode.cluster.group import PendingSum
-from multinode.cluster.job import Job
+from multinode.cluster.group import Group, PendingSum
+from multinode.cluster.phases import Phases
 from multinode.console import say
 
 WINDOW, IN_A_ROW = 10, 3  # a rank is named when its median of 10 steps is too slow 3 times in a row
@@ -23,13 +23,20 @@ NEGLIGIBLE = 0.03  # of a step
 
 
 class Stragglers:
-    def __init__(self, job: Job, model: nn.Module, stage: int = 0, stages: int = 1) -> None:
+    def __init__(
+        self, group: Group, phases: Phases, model: nn.Module, stage: int = 0, stages: int = 1
+    ) -> None:
         """The forward pass of `model` is timed. Only ranks of one pipeline stage are compared."""
-        self.job, self.stage, self.stages = job, stage, stages
+        self.group, self.phases, self.stage, self.stages = group, phases, stage, stages
         self.stamps: list[tuple[int, Any]] = []  # of this step: -1 where compute begins, and 1 where it ends
         self.unread: deque[list[tuple[int, Any]]] = deque()
         self.times: dict[str, list[float]] = {"compute": [], "loading": [], "step": []}
-        self.began, self.loaded, self.steps, self.timing = time.perf_counter(), job.seconds_loading, 0, False
+        self.began, self.loaded, self.steps, self.timing = (
+            time.perf_counter(),
+            phases.seconds_loading,
+            0,
+            False,
+        )
         self.pending: PendingSum | None = None
         self.strikes = {"compute": 0, "loading": 0}
 
@@ -51,19 +58,23 @@ class Stragglers:
                     torch.compiler.disable(lambda *_: self.stamp(1)), prepend=True
                 )
                 module.register_forward_pre_hook(torch.compiler.disable(lambda *_: self.stamp(-1)))
-        job.on_step(self.on_step)
 
     def stamp(self, sign: int) -> None:
-        if self.timing and self.job.device.type == "cuda":
+        if self.timing and self.group.device.type == "cuda":
             (event := torch.cuda.Event(enable_timing=True)).record()
             self.stamps.append((sign, event))
         elif self.timing:
             self.stamps.append((sign, time.perf_counter()))
 
     def on_step(self, step: int) -> None:
+        """Call this on all ranks, as each step begins."""
         if not self.stamps:
             return
-        now, loaded, on_gpu = time.perf_counter(), self.job.seconds_loading, self.job.device.type == "cuda"
+        now, loaded, on_gpu = (
+            time.perf_counter(),
+            self.phases.seconds_loading,
+            self.group.device.type == "cuda",
+        )
         self.unread.append(self.stamps)
         self.times["step"].append(now - self.began)
         self.times["loading"].append(loaded - self.loaded)
@@ -85,10 +96,10 @@ class Stragglers:
                 for stage in range(self.stages)
                 for kind in self.strikes
             ]
-            self.pending = self.job.group.start_sum(*ours)
+            self.pending = self.group.start_sum(*ours)
 
     def judge(self, sums: list[float], step: int) -> None:
-        job, others = self.job, self.job.world_size // self.stages - 1
+        group, others = self.group, self.group.world_size // self.stages - 1
         for kind, total in zip(self.strikes, sums if others else [], strict=False):
             own = self.medians[kind]
             usual = (total - own) / others
@@ -96,11 +107,11 @@ class Stragglers:
             self.strikes[kind] = self.strikes[kind] + 1 if slow else 0
             if self.strikes[kind] == IN_A_ROW:
                 advice = (
-                    f"If it lasts, submit with --exclude={job.ranks.slurm_nodes[job.rank]}."
+                    f"If it lasts, submit with --exclude={group.ranks.slurm_nodes[group.rank]}."
                     if kind == "compute"
                     else "Check its disk and its CPUs, or use more loader workers."
                 )
                 say(
-                    f"Warning: rank {job.rank} on {job.host} is a straggler in {kind} at step {step}: "
+                    f"Warning: {group.ranks.name([group.rank])} is a straggler in {kind} at step {step}: "
                     f"{1000 * own:.0f} ms per step, where the others take {1000 * usual:.0f} ms. {advice}"
                 )

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.files import cache_folder, replacing
 from multinode.recipe.planning.plan import Plan
 
@@ -41,5 +41,5 @@ def keep_cache(job: Job, run_id: str, done: int) -> None:
                     partial.write_bytes(made[0])
 
     if job.rank == 0:  # after the first step, which compiles
-        job.on_step(lambda step: store() if step == done + 2 else None)
-        job.on_finish(lambda: store() if job.step < done + 2 else None)
+        parts_of(job).steps.on_step(lambda step: store() if step == done + 2 else None)
+        parts_of(job).ending.on_finish(lambda: store() if job.step < done + 2 else None)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from multinode.checkpoint import Checkpoints
 from multinode.checkpoint.state import State
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.data import Batches
 from multinode.errors import JobError
 from multinode.files import writing
@@ -43,7 +43,8 @@ class DivergenceCheck:
         losses, samples = zip(*job.gather((own["loss"], self.batches.indices_of(step))), strict=True)
         problem = f"the gradient norm is not finite at step {step}: {means['grad_norm']}"
         if broken := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]:
-            problem = f"the loss is not finite at step {step}: {sum(losses)} on {job.ranks.name(broken)}"
+            where = parts_of(job).group.ranks.name(broken)
+            problem = f"the loss is not finite at step {step}: {sum(losses)} on {where}"
         if self.bad > self.tolerate:
             more = f"That makes {self.bad} in a row. " if self.tolerate else ""
             advice = "" if self.tolerate else ", or pass --skip_bad_steps"

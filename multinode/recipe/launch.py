@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -10,12 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from multinode import strategies
+from multinode import copies, strategies
 from multinode.cluster import joining, signals
 from multinode.cluster.joining import Arrival
 from multinode.cluster.start import launcher
 from multinode.cluster.watch.watchdog import Watchdog
-from multinode.files import PIN, read_text
 from multinode.recipe.flags import Flags, checks, deepspeed_json, parsing, precedence
 from multinode.recipe.flags.settings import Settings
 from multinode.tasks import Task, loading
@@ -43,7 +41,7 @@ class Launch:
 
     @property
     def flags(self) -> Flags:
-        """Those that are left open get their values when the Run is made."""
+        """As they were given. A Run's flags also have values for those that are left at "auto"."""
         return self.settings.flags
 
     @property
@@ -52,14 +50,12 @@ class Launch:
 
     def connect(self) -> "Job":
         """The second half of multinode.join(), which needs torch: pick the GPU and the network interface."""
-        from multinode.cluster.job import Job
-        from multinode.cluster.start import devices
+        from multinode.cluster.job import connect
 
-        devices.keep_freed_memory()
         # Horovod has its own NCCL communicator, and two on one GPU can deadlock.
         backend = "gloo" if strategies.family(self.flags.strategy) == "horovod" else None
         source = None if self.flags.dev or self.flags.eval_only else self.arrival.source
-        return Job(
+        return connect(
             self.arrival.watchdog,
             self.flags.accelerator,
             workers=self.flags.workers,
@@ -68,14 +64,22 @@ class Launch:
         )
 
 
-def start(argv: list[str] | None = None, check: Callable[[Settings], Settings] | None = None) -> Launch:
-    """Return once every rank has arrived, with the same flags. A wrong launch exits here."""
+def start(
+    argv: list[str] | None = None,
+    check: Callable[[Settings], Settings] | None = None,
+    version: str | None = None,
+) -> Launch:
+    """Return once every rank has arrived, with the same flags. A wrong launch exits here.
+
+    `version` is that of the package for which the script was written.
+    """
     words = sys.argv[1:] if argv is None else argv
     signals.install()
     if isinstance(sys.stdout, io.TextIOWrapper):  # the plan shows a sample, which a locale may not encode
         sys.stdout.reconfigure(errors="backslashreplace")
     place = joining.find_place(lambda: identity(words))
     with joining.refusing(place):
+        copies.refuse_other_version(Path(sys.argv[0]).name, version)
         settings = precedence.read(words)
         settings = check(settings) if check else settings
         flags, planned = settings.flags, None
@@ -106,20 +110,7 @@ def start(argv: list[str] | None = None, check: Callable[[Settings], Settings] |
         settings = settings.with_notes(
             *launcher.check_layout(hosts, place, flags.nodes, flags.devices, os.environ)
         )
-    settings = settings.with_notes(*check_pin(Path(sys.argv[0]).with_name(PIN)))
     return Launch(name_run(settings, arrival.watchdog), arrival, planned or hosts)
-
-
-def check_pin(file: Path) -> list[str]:
-    """A warning if this copy of the script was written for another version."""
-    pinned = re.search(r"^multinode==(\S+)", read_text(file), re.MULTILINE) if file.is_file() else None
-    installed = joining.versions().get("multinode") if pinned else None
-    if not pinned or installed in (None, pinned[1]):
-        return []
-    return [
-        f"Warning: this project was written for multinode {pinned[1]}, and {installed} is installed. Follow "
-        f"the upgrade steps in CHANGELOG.md, and then change the version in {file}."
-    ]
 
 
 def name_run(settings: Settings, watchdog: Watchdog) -> Settings:

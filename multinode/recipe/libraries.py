@@ -17,25 +17,24 @@ from multinode.tasks.module import TaskModule
 def engine(flags: Flags, job: Job, model: TaskModule, make_optimizer: Callable[[], Optimizer]) -> Engine:
     """For vanilla.py under DeepSpeed, FairScale or Horovod."""
     if strategies.family(flags.strategy) == "deepspeed":
-        from multinode.strategies.deepspeed import vanilla as deepspeed
-        from multinode.strategies.deepspeed import zero
+        from multinode.strategies.deepspeed import deepspeed_engine, zero
 
         config = zero.join(job, **deepspeed_options(flags))
         zero.materialize(model, job.device, config)
-        return deepspeed.Engine(model, make_optimizer(), config)
+        return deepspeed_engine.Engine(model, make_optimizer(), config)
     model.materialize(job.device)
     if flags.strategy == "fairscale":
-        from multinode.strategies.fairscale import vanilla as fairscale
+        from multinode.strategies.fairscale import fairscale_engine
 
-        return fairscale.Engine(model, make_optimizer(), job.world_size)
-    from multinode.strategies.horovod import vanilla as horovod
+        return fairscale_engine.Engine(model, make_optimizer(), job.world_size)
+    from multinode.strategies.horovod import horovod_engine
 
     accumulation = batch.accumulation(flags, job.world_size)
-    return horovod.Engine(model, make_optimizer(), job, accumulation)
+    return horovod_engine.Engine(model, make_optimizer(), job, accumulation)
 
 
 def lightning_strategy(run: Run) -> Any:
-    """For lightning_train.py. Each class is in multinode/strategies/<name>/lightning.py."""
+    """For lightning_train.py. Each class is in multinode/strategies/<name>/<name>_strategy.py."""
     flags, job, layout = run.flags, run.job, run.layout
     name = "fsdp" if layout.splits_model else strategies.family(flags.strategy)  # which can replicate too
     options: dict[str, Any] = {}

@@ -1,6 +1,5 @@
 """--optimizer=muon: which of a model's parameters get Muon. The others get AdamW."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,16 +25,6 @@ def make_muon(flags: Flags, task: Task, net: nn.Module) -> Muon:
     replicated = shares_work and dist.is_initialized() and dist.get_world_size() > 1
     betas = flags.beta1, flags.beta2
     return Muon(split_groups(flags, task, net), flags.lr, betas, flags.eps, dtype, replicated)
-
-
-def refuse_if_ignored(flags: Flags, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-    """An edited copy of a script may never read --optimizer. FairScale's wrapper keeps Muon's groups."""
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    if flags.optimizer == "muon" and not any(group.get("muon") for group in groups):
-        raise InputError(
-            "--optimizer=muon was given, but this script has made another optimizer. Have its "
-            "make_optimizer() return make_muon(), as the copy that `multinode new` writes does."
-        )
 
 
 def describe(flags: Flags, task: Task, net: nn.Module) -> str:

@@ -29,12 +29,19 @@ class Found(NamedTuple):
     validated: bool = False  # whether that step's validation has been logged
     notes: tuple[str, ...] = ()
 
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether the source is one, and not a file of weights."""
+        return bool(self.source and self.source.is_dir())
+
 
 @dataclass(frozen=True)
 class Origin:
     done: int
     last_step: int  # of this job
-    init_from: Path | None
+    source: Path | None  # the checkpoint that it resumes, or the weights that it starts from
+    init_from: Path | None  # the same, if it takes only the weights
+    evaluated: Path | None  # the same, if it is a checkpoint that --eval_only scores
     validate_first: bool
     has_work: bool
     notes: tuple[str, ...]
@@ -64,9 +71,9 @@ def find_origin(plan: Plan, found: Found) -> Origin:
             "Nothing is left to train or to validate. To go on, raise --max_steps. To validate again, "
             "pass --eval_only."
         )
-    return Origin(
-        done, max(last_step, done), init_from, validate_first, has_work and not flags.dry_run, tuple(notes)
-    )
+    evaluated = found.source if flags.eval_only and found.is_checkpoint else None
+    last_step, has_work = max(last_step, done), has_work and not flags.dry_run
+    return Origin(done, last_step, found.source, init_from, evaluated, validate_first, has_work, tuple(notes))
 
 
 def every(step: int, interval: int) -> bool:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from multinode.cluster import joining, slurm
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
+from multinode.cluster.start.devices import Hardware
+from multinode.cluster.steps import Steps
 from multinode.console import table
 from multinode.metrics import Writer
 from multinode.metrics.progress import Progress
@@ -21,10 +23,11 @@ from multinode.recipe.planning.plan import Plan
 from multinode.tasks.hooks import OwnSchedule
 
 
-def describe(plan: Plan, origin: Origin, job: Job, folder: Path) -> str:
+def describe(plan: Plan, origin: Origin, hardware: Hardware, folder: Path) -> str:
     flags, facts, total = plan.flags, plan.facts, plan.global_batch_size
     hosts = [f"{host} x {count}" for host, count in Counter(facts.hosts).items()]
     devices = ", ".join(dict.fromkeys(device.name for device in facts.devices))
+    network = f"{hardware.backend} over {hardware.interface}"
     train, val = facts.samples
     epochs = f" ({plan.length * total / train:.3g} epochs)" if train else ""
     data = f"{train:,} samples" if train else "a stream"
@@ -43,7 +46,7 @@ def describe(plan: Plan, origin: Origin, job: Job, folder: Path) -> str:
         ("run", folder),
         ("strategy", ", ".join(strategy)),
         ("ranks", f"{len(facts.hosts)}: {', '.join(hosts[:16])}{', ...' if len(hosts) > 16 else ''}"),
-        ("devices", f"{devices}; {job.backend} over {job.interface}; {job.workers} loader workers per rank"),
+        ("devices", f"{devices}; {network}; {hardware.workers} loader workers per rank"),
         (
             "model",
             f"{flags.task}: {facts.trained + facts.frozen:,} parameters, {facts.trained:,} of them trained",
@@ -68,11 +71,11 @@ def changes(settings: Settings) -> list[str]:
 
 
 def flags_json(plan: Plan, job: Job, run_id: str, done: int, adapters: Mapping[str, Any]) -> dict[str, Any]:
-    settings = plan.settings
+    settings, parts = plan.settings, parts_of(job)
     layout = {"script": Path(sys.argv[0]).name, "world_size": job.world_size, "nodes": len(job.nodes)}
-    layout |= {"hosts": job.hosts, "device": job.device_info.name, "backend": job.backend}
+    layout |= {"hosts": parts.group.ranks.hosts, "device": parts.hardware.info.name, "backend": job.backend}
     layout |= {"job": slurm.job_id(), "from_step": done}
-    if agents := job.watchdog.member.agents:
+    if agents := parts.watchdog.member.agents:
         layout["agents"] = sorted(agents)  # by which ranks that torchrun starts again know their run
     about = {"format": FORMAT, "id": run_id, "samples": plan.facts.samples, **adapters}
     about |= {"automatic": settings.automatic, "chosen": settings.chosen, "data_recorded": True}
@@ -80,7 +83,7 @@ def flags_json(plan: Plan, job: Job, run_id: str, done: int, adapters: Mapping[s
 
 
 def open_writers(
-    plan: Plan, job: Job, folder: Path, run_id: str, done: int, validation_due: Callable[[int], bool]
+    plan: Plan, steps: Steps, folder: Path, run_id: str, done: int, validation_due: Callable[[int], bool]
 ) -> list[Writer]:
     """For rank 0."""
     flags = plan.flags
@@ -92,6 +95,6 @@ def open_writers(
     wandb = Wandb(flags.wandb, folder, last_of_step, **names, config=plan.settings.values())
     return [
         wandb,
-        Progress(job, done, plan.length),
+        Progress(steps, done, plan.length),
         *([TensorBoard(folder, done)] if flags.tensorboard else []),
     ]

@@ -14,8 +14,7 @@ from multinode.tasks.hooks import OwnSchedule
 def lr_factor(step: int, flags: Flags, task: Task) -> float:
     """The share of the peak rate at a step, counted from 1."""
     warmup, length = flags.warmup_steps, flags.max_steps
-    if warmup is None or length is None:
-        raise ValueError("the schedule's length and warm-up are not decided yet: make the Run first")
+    assert warmup is not None and length is not None  # the plan has decided both
     if isinstance(task, OwnSchedule):
         return float(task.lr_factor(step, length))
     if step <= warmup:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from multinode.checkpoint import Checkpoints, load
 from multinode.checkpoint.ema import Ema
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.data import Batch, Batches
 from multinode.errors import InputError
 from multinode.metrics import Means
@@ -71,7 +71,7 @@ class Validation:
         """An evaluation reads the average from the checkpoint `ema_from`."""
         self.job, self.task, self.batches, self.gathering = job, plan.settings.task, batches, gathering
         self.limit, self.ema, self.ema_from, self.best = plan.flags.eval_samples, ema, ema_from, best
-        self.order = order
+        self.order, self.steps = order, parts_of(job).steps
         self.counts_here = job.rank % plan.layout.tensor == 0  # a tensor group's ranks have the same samples
         self.prefixes = ["val_", "val_ema_"] if ema else ["val_"]
         self.is_best = False  # by --keep_best
@@ -97,6 +97,10 @@ class Validation:
             for batch in self.batches.each_once(self.limit):
                 self.gathering.validate(padding=not batch.weight)
                 yield batch
+
+    def out_of_time(self) -> bool:
+        """Whether a signal or the time limit calls for leaving it undone. All ranks ask together."""
+        return self.steps.vote_again().out_of_time
 
     def add(self, values: Mapping[str, Any], weight: float) -> None:
         """Padding has weight 0."""

@@ -28,7 +28,7 @@ def family(strategy: str) -> str:
 
 def missing(name: str) -> str | None:
     """Why a strategy cannot run here."""
-    if not (HERE / name / "lightning.py").exists():
+    if not (HERE / name / f"{name}_strategy.py").exists():
         return f"its folder {HERE / name} has been removed"
     if name in INSTALL and importlib.util.find_spec(name) is None:
         return f"{name} is not installed. Install it with: {INSTALL[name]}"
@@ -38,7 +38,7 @@ def missing(name: str) -> str | None:
 def for_lightning(name: str, job: "Job", **options: Any) -> Any:
     """A Trainer's strategy, under which Autosave writes checkpoints that any other strategy resumes.
 
-    `options` go to the class in <name>/lightning.py.
+    `options` go to the class in <name>/<name>_strategy.py.
     """
     from multinode.strategies.deepspeed import PRESETS
 
@@ -47,4 +47,5 @@ def for_lightning(name: str, job: "Job", **options: Any) -> Any:
     if problem := missing(family(name)):
         raise InputError(f"strategy {name}: {problem}")
     options |= {"preset": name} if name in PRESETS else {}
-    return importlib.import_module(f"{__name__}.{family(name)}.lightning").Strategy(job, **options)
+    module = importlib.import_module(f"{__name__}.{family(name)}.{family(name)}_strategy")
+    return module.Strategy(job, **options)

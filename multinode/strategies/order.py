@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.errors import InputError
 from multinode.strategies.layout import Layout
 from multinode.tasks import batchnorm
@@ -27,7 +27,7 @@ STALLED = 2.0  # seconds without a new layer, after which a rank looks at anothe
 
 class LayerOrder:
     def __init__(self, job: Job) -> None:
-        self.job = job
+        self.job, self.ending, self.fail = job, parts_of(job).ending, parts_of(job).watchdog.fail
         self.reached: list[str] = []  # since the last comparison
         self.compared = 0  # how many comparisons there have been
         self.group: Any = None  # of the data ranks, if their order matters
@@ -62,7 +62,7 @@ class LayerOrder:
                 entry = f"the gradient of {name}"
                 weight.register_post_accumulate_grad_hook(lambda _, entry=entry: self.reached.append(entry))
 
-        self.job.on_finish((finished := threading.Event()).set)
+        self.ending.on_finish((finished := threading.Event()).set)
         threading.Thread(target=self.compare_when_stalled, args=[finished], daemon=True).start()
 
     def compare(self) -> None:
@@ -94,7 +94,7 @@ class LayerOrder:
                     compared, theirs = json.loads(store.get(f"order/{neighbour}"))
                     for pair in zip(now[1], theirs if compared == now[0] else [], strict=False):
                         if pair[0] != pair[1]:
-                            self.job.watchdog.fail(self.error(rank, neighbour, *pair))
+                            self.fail(self.error(rank, neighbour, *pair))
             before = now
 
     def error(self, rank: int, other: int, layer: str, other_layer: str) -> InputError:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from multinode.checkpoint.state import Weights
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.data import Batch
 from multinode.errors import InputError
 from multinode.optim.norm import total_norm
@@ -75,6 +75,7 @@ class Stage(nn.Module):
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
         self.job, pipelines = job, layout.groups("pipeline")
+        self.on_cpus = parts_of(job).group.open()  # a group for small messages
         self.group = dist.new_subgroups_by_enumeration(pipelines)[0]
         self.ranks = dist.get_process_group_ranks(self.group)
         self.tied_groups = {
@@ -140,13 +141,13 @@ class Stage(nn.Module):
         """The last batch may be smaller, which the schedule cannot take. So each is sent with its shape."""
         x, about = None, [None]
         if self.index > 0:
-            dist.recv_object_list(about, self.ranks[self.index - 1], self.job.group.open())
+            dist.recv_object_list(about, self.ranks[self.index - 1], self.on_cpus)
             x = torch.empty_like(about[0], device=self.job.device)  # type: ignore[arg-type]
             dist.recv(x, self.ranks[self.index - 1], self.group)
         output = self.compute(x, batch).contiguous()
         if self.index == self.stages - 1:
             return {"loss": output}
-        dist.send_object_list([output.to("meta")], self.ranks[self.index + 1], self.job.group.open())
+        dist.send_object_list([output.to("meta")], self.ranks[self.index + 1], self.on_cpus)
         dist.send(output, self.ranks[self.index + 1], self.group)
         return {}
 

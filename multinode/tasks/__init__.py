@@ -102,10 +102,6 @@ class Task:
         """All samples at its --data. If the dataset has an attribute `ids`, those name the rows."""
         raise NotImplementedError
 
-    def reads_differently(self, stored: dict[str, Any]) -> str | None:
-        """For a run that has no record of its data: why it may have trained on other samples than today's."""
-        return None
-
     @classmethod
     def exports_plain_weights(cls, stored: dict[str, Any]) -> bool:
         """Whether export() only writes the state_dict of this stored run, so that no task need be made."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.data import seed_everything
 from multinode.errors import InputError
 from multinode.tasks import Task
@@ -49,7 +49,9 @@ def load_to_predict(task: Task, job: Job, data: Path, seed: int) -> Any:
 def compare_sizes(job: Job, ours: list[int | None]) -> None:
     for rank, sizes in enumerate(job.gather(ours)):
         if sizes != ours and job.rank == 0:
-            raise InputError(f"rank {rank} on {job.hosts[rank]} sees {sizes} samples, and rank 0 {ours}")
+            raise InputError(
+                f"{parts_of(job).group.ranks.name([rank])} sees {sizes} samples, and rank 0 {ours}"
+            )
 
 
 def is_stream(dataset: Any) -> bool:

@@ -1,6 +1,7 @@
 """A task's model and loss as one module, which is what the strategies wrap."""
 
 import contextlib
+import ctypes
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,7 +16,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from multinode.cluster.start.devices import returning_freed_memory
 from multinode.errors import InputError
 from multinode.tasks import Task, adapters, batchnorm, hooks, weights
 from multinode.tasks.blocks import are_alike
@@ -44,8 +44,6 @@ class TaskModule(nn.Module):
         compile_whole: bool = False,
     ) -> None:
         super().__init__()
-        if precision == "auto":
-            raise ValueError("the precision is not decided yet: make the Run first")
         self.logged_passes = deque[dict[str, Any]](maxlen=4096)  # what multinode.log() was given in each
         self.task, self.net, self.seed, self.precision = task, net, seed, precision
         self.device_type: str | None = None  # known once it has its weights
@@ -150,14 +148,14 @@ class TaskModule(nn.Module):
         waiting = {module: name for name, module in self.net.named_modules()}
         for part in [*weights.separate_blocks(self.net, self.blocks), self]:
             # Lightning calls this with the GPU as the default device, whose generator gives other numbers.
-            with torch.device("cpu"), returning_freed_memory():
+            with torch.device("cpu"):
                 for module in part.modules():
                     if module in waiting:
                         weights.fill(self.task, self.seed, waiting.pop(module), module)
                         own = module.parameters(recurse=False)
                         checksums |= {w: adapters.checksum(w) for w in own if not w.requires_grad}
-            with returning_freed_memory():
-                yield part
+            yield part
+            return_freed_memory()
         self.base_checksum = sum(checksums.values())
         for module in self.modules():
             for name, buffer in module.named_buffers(recurse=False):
@@ -165,6 +163,12 @@ class TaskModule(nn.Module):
         if self.training_loss != self.task.loss and any(map(is_tensor_parallel, self.parameters())):
             # torch.compile fails on a split embedding and on the loss of sharded logits, so those stay eager.
             self.training_loss = self.task.loss
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the memory of whole weights that have been sharded, and so hold most of the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def is_tensor_parallel(weight: Tensor) -> bool:

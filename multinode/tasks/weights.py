@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from multinode.checkpoint.state import whole_shape
-from multinode.cluster.start.devices import returning_freed_memory
 from multinode.data import seed_everything
 from multinode.errors import InputError
 from multinode.tasks import Task, defines
@@ -21,7 +20,7 @@ def build_model(task: Task, seed: int, shapes_only: bool = False) -> nn.Module:
     """On the meta device, which takes no memory, if the task has initialize() or only shapes are wanted."""
     torch.manual_seed(seed_everything(seed))  # the GPU's generator too, for a task that builds on it
     net, in_parts = None, defines(task, "initialize")
-    with blame(type(task)), returning_freed_memory():
+    with blame(type(task)):
         if in_parts or shapes_only:
             try:
                 with torch.device("meta"), warnings.catch_warnings():

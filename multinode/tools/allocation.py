@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from multinode.cluster.job import Job
+from multinode.cluster.job import connect, parts_of
 from multinode.cluster.watch.watchdog import Watchdog
 from multinode.console import say, table
 
@@ -19,14 +19,17 @@ def test(watchdog: Watchdog, accelerator: str) -> list[str]:
     with tempfile.NamedTemporaryFile() as log:
         # NCCL tells its choice of transport only to its log.
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=log.name)
-        job = Job(watchdog, accelerator)
-        job.group.open()  # which also has NCCL connect
+        job = connect(watchdog, accelerator)
+        hardware, parts = parts_of(job).hardware, parts_of(job)
+        parts.group.open()  # which also has NCCL connect
         ours = (
             transport(Path(log.name).read_text(errors="replace")) if job.backend == "nccl" else "gloo (TCP)"
         )
-    places = job.gather((job.rank, job.host, str(job.device), job.device_info.name, job.interface, ours))
+    places = job.gather(
+        (job.rank, hardware.info.host, str(job.device), hardware.info.name, hardware.interface, ours)
+    )
 
-    tests = {f"inside {job.hosts[ranks[0]]}": ranks for ranks in job.nodes}
+    tests = {f"inside {watchdog.ranks.hosts[ranks[0]]}": ranks for ranks in job.nodes}
     tests |= {"between nodes, one rank each": [ranks[0] for ranks in job.nodes]}
     groups = {name: ranks for name, ranks in tests.items() if len(ranks) > 1}
     if len(groups) > 1:
@@ -43,7 +46,7 @@ def test(watchdog: Watchdog, accelerator: str) -> list[str]:
         say("\n" + table([("rank", "host", "device", "model", "interface", "transport"), *places]))
         rows = [(name, f"{speeds[name] / 1e9:.2f} GB/s") for name in groups]
         say("\n".join(["", table([("all-reduce", "bus bandwidth"), *rows])]))
-    job.finish_with(lambda: "")
+    parts.ending.summarize_with(lambda: "")
     job.finish()
     slow = [host for _, host, *_, chosen in places if chosen == "NCCL over Socket"]
     if slow and len(job.nodes) > 1 and any(Path("/sys/class/infiniband").glob("*")):

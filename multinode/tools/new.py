@@ -6,9 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from multinode.errors import InputError
-from multinode.files import PIN, shipped
+from multinode.files import shipped
 
 SCRIPTS = ("vanilla.py", "lightning_train.py", "vanilla.sh", "lightning.sh", "submit.sh")
+PIN = "constraints.txt"
 ABOUT_THE_PIN = f"# These scripts were written for this version. To hold pip to it: pip install -c {PIN} ..."
 SHARED_BY_STANDALONE = ("data.py", "flags.py", "job.py", "model.py", "run.py")
 

@@ -20,13 +20,13 @@ from torch.utils._pytree import tree_map_only
 
 from multinode.checkpoint import load, lock, manifest, storage
 from multinode.cluster import joining, signals
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.cluster.restart import requeue
 from multinode.data import Batch, Batches, fingerprint, seed_everything
 from multinode.data.batches import LeftOut
 from multinode.errors import InputError, JobError
 from multinode.formats.predictions import PredictionFolder, as_table
-from multinode.recipe import sameness
+from multinode.recipe import resume_checks
 from multinode.recipe.flags import parsing
 from multinode.recipe.folder import RunFolder, stored_flag
 from multinode.tasks import Task, datasets, defines
@@ -62,11 +62,12 @@ def main(
     }
     same |= {f"--{name}": value for name, value in task_flags.items()}
     job = joining.join(devices=devices, accelerator=accelerator, timeout=timeout, same=same, max_restarts=0)
-    job.begin_loop()  # from here on, a rank that hangs is named, and a signal waits for the end of a batch
+    # From here on, a rank that hangs is named, and a signal waits for the end of a batch.
+    parts_of(job).steps.begin_loop()
     try:
         predict(job, run, data, PredictionFolder(output.expanduser()), ema, batch_size, workers, given)
     except (JobError, OSError) as error:  # if this rank only exited, the others would report it as dead
-        job.watchdog.fail(error)
+        parts_of(job).watchdog.fail(error)
 
 
 def predict(
@@ -106,13 +107,17 @@ def predict(
     )
     for line in getattr(dataset, "left_out_files", []):
         job.say(line)
-    job.watchdog.end_failures_with("The finished parts are kept. To go on, start the same command again.")
+    parts_of(job).watchdog.end_failures_with(
+        "The finished parts are kept. To go on, start the same command again."
+    )
     written = write_parts(job, predictor, out, missing[job.rank :: job.world_size])
 
     job.mark("waiting for the other ranks")
-    job.stop.vote()  # so that all ranks know of a signal
+    parts_of(job).steps.vote_again()  # so that all ranks know of a signal
     left = len(missing) - sum(job.gather(written))
-    job.finish_with(lambda: conclude(job, out, parts, predictor.ids, left, progressed=left < len(missing)))
+    parts_of(job).ending.summarize_with(
+        lambda: conclude(job, out, parts, predictor.ids, left, progressed=left < len(missing))
+    )
     job.finish()
 
 
@@ -154,7 +159,7 @@ def load_model(task: Task, stored: dict[str, Any], checkpoint: Path, ema: bool) 
     if ema and not load.under("ema", storage.contents(checkpoint)):
         raise InputError(f"{checkpoint} has no average weights, since the run did not train with --ema")
     with blame(type(task)):
-        sameness.check_classes(checkpoint, task.classes())
+        resume_checks.check_classes(checkpoint, task.classes())
         return rebuild(task, stored, load.read_weights(checkpoint, ema))
 
 
@@ -163,7 +168,9 @@ class Predictor:
         """A GPU computes in the run's precision if it can, and a CPU in fp32."""
         self.task, self.model, self.batches, self.job = task, model, batches, batches.job
         self.batch_size, self.ids = batches.sampler.batch_size, ids_of(batches.dataset)
-        has_it = self.job.device.type == "cuda" and (precision != "bf16" or self.job.device_info.bf16)
+        has_it = self.job.device.type == "cuda" and (
+            precision != "bf16" or parts_of(self.job).hardware.info.bf16
+        )
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision) if has_it else None
 
     def tables(self, parts: list[range]) -> Iterator[tuple[Any, list[int]]]:
@@ -308,7 +315,7 @@ def conclude(
         return f"Finished: {words}"
     words = f"with {left} of {len(parts)} parts left"
     # A job that has finished no part in its time would be requeued for ever.
-    if job.stop_reason() == "requeue" and progressed:
+    if parts_of(job).steps.agreed().reason == "requeue" and progressed:
         if not (problem := requeue.requeue()):
             return f"Requeued {words}."
         words += f", and not requeued ({problem})"

@@ -76,7 +76,7 @@ def test_an_order_that_follows_from_earlier_epochs_goes_on(train, loader):
 def test_an_order_that_cannot_be_found_again_stops_the_resume(train):
     train(1, loader="hidden", fault="SIGTERM:5").ok()
     assert not results(train(1, loader="hidden").refused("another order", "check_order=False").log)
-    assert "Finished at step 12" in train(1, loader="hidden", check_order=0).ok().log
+    assert train(1, loader="hidden", check_order=0).ok().ended == (12, "done")
 
 
 @pytest.mark.parametrize("loader", ["in place", *map(beyond, ["stateful", "workers", "stream", "generator"])])

@@ -189,7 +189,7 @@ def test_a_network_among_the_hyperparameters_or_a_slow_writer_spoils_no_checkpoi
 def test_what_lightning_would_not_load_is_refused_at_the_first_save(project, run):
     project(case="object").refused("fractions.Fraction", "weights_only=False")
     assert steps_saved(run) == [1]
-    assert "Resuming from step 1" in project(case="object", trusted=1).ok().log
+    assert project(case="object", trusted=1).ok().began == 1
 
 
 def test_a_checkpoint_without_the_ranks_files_resumes(project, run):

@@ -6,10 +6,9 @@ import subprocess
 import sys
 import textwrap
 
-import bare
 import pytest
 from cluster import ONE_EACH
-from harness import PAIRS, ROOT, TASKS, column, need_strategy, rows, sample, steps_saved, words
+from harness import ROOT, column, from_history, need_strategy, rows, steps_saved, words
 from safetensors.torch import load_file
 
 from multinode.checkpoint import load
@@ -27,62 +26,37 @@ def test_the_released_task_learns(train, run):
 
 
 SECOND = ROOT / "tests/released/format_2"
-COPIES = {"vanilla": SECOND / "vanilla.py", "lightning": SECOND / "lightning_train.py"}
-CHOSEN = [("vanilla", "fsdp"), ("vanilla", "deepspeed"), ("lightning", "ddp")]
 
 
-@pytest.mark.parametrize("script, strategy", sample(PAIRS, lambda *pair: pair in CHOSEN))
-def test_a_copy_of_a_script_takes_over_from_todays_and_hands_back(train, tiny, run, script, strategy):
-    train(script, 1, tiny, stop_after=3).ok()
-    train(COPIES[script], 2, AGAIN, strategy=strategy, stop_after=17).ok()
-    train(script, 1, AGAIN, strategy="ddp").ok()
-    bare.follows(run, tiny)
+@pytest.fixture
+def copy_of(tmp_path):
+    """A file as the release 0.3.0 has it."""
+
+    def copy_of(name, target):
+        target.write_bytes(from_history("show", f"2a3c48e:{name}"))
+        return target
+
+    return copy_of
 
 
-@pytest.mark.parametrize("script", COPIES)
-def test_a_copy_that_makes_adamw_refuses_muon(train, tiny, run, script):
-    train(COPIES[script], 1, tiny, optimizer="muon").refused("has made another optimizer")
-    assert not run.joinpath("flags.json").exists()
+@pytest.mark.parametrize("name", ["vanilla.py", "lightning_train.py"])
+def test_a_copy_of_an_older_script_stops_at_once(python, copy_of, tiny, run, tmp_path, name):
+    python(copy_of(name, tmp_path / name), tiny).wait().refused(f"copy of {name}", "multinode new")
+    assert not run.parent.exists()
 
 
-@pytest.mark.parametrize("script", COPIES)
-def test_a_copy_gets_the_default_precision_and_warm_up(train, tiny, run, tmp_path, script):
-    """The script takes launch.flags before they are decided. The CPU poses as a device with bf16."""
-    posing = f"""
-import runpy
-from multinode.cluster.start import devices
-pick = devices.pick
-devices.pick = lambda *what: (pick(*what)[0], pick(*what)[1]._replace(name="A100", bf16=True))
-runpy.run_path({str(COPIES[script])!r}, run_name="__main__")
-"""
-    (tmp_path / "posing.py").write_text(posing)
-    flags = tiny | {"task": TASKS / "observed.py", "warmup_steps": None, "max_steps": 80, "stop_after": 5}
-    train("posing.py", 1, flags).ok()
-    assert column(run, "lr")[:4] == pytest.approx([tiny["lr"] * step / 4 for step in (1, 2, 3, 4)])
-    assert json.loads((tmp_path / "seen_0.json").read_text())["dtypes"] == ["torch.bfloat16"]
-
-
-@pytest.mark.parametrize("flags", [{"pipeline_parallel": 2}, {"tensor_parallel": 2, "ema": 0.5}], ids=str)
-@pytest.mark.matrix
-def test_a_copy_of_vanilla_splits_a_model(train, tiny, run, flags):
-    train(COPIES["vanilla"], 2, tiny | flags).ok()
-    bare.follows(run, tiny)
-
-
-@pytest.mark.matrix
-def test_a_copy_of_the_restart_script_restarts(cluster, tiny, run):
+def test_a_copy_of_an_older_restart_script_stops_at_once(cluster, copy_of, tiny, run):
     script = cluster.with_header("vanilla", "--nodes=2", *ONE_EACH.split())
-    shutil.copy(SECOND / "restart.sh", script.parent / "configs")
-    flags = tiny | {"task": TASKS / "faulty.py", "run_name": "run", "batch_size": 6, "checkpoint_every": 2}
-    assert "restart 1 of 3" in cluster.sbatch(script, "", flags, {"FAULT": "KILL:1:15"}).wait(180).ok().log
-    bare.follows(run, tiny)
+    copy_of("configs/restart.sh", script.parent / "configs/restart.sh")
+    cluster.sbatch(script, "", tiny).wait().refused("copy of configs/restart.sh", "multinode new")
+    assert not run.parent.exists()
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("script", ["vanilla", "lightning"])
 def test_a_run_of_format_2_resumes_with_its_average(train, run, script):
     shutil.copytree(SECOND / "run", run)
-    assert "Resuming from step 3" in train(script, 1, AGAIN, data=RELEASE / "corpus.txt").ok().log
+    assert train(script, 1, AGAIN, data=RELEASE / "corpus.txt").ok().began == 3
     expected = json.loads((SECOND / "losses.json").read_text())
     assert column(run, "loss") == pytest.approx(expected["loss"], abs=1e-5)
     assert column(run, "val_ema_loss")[-1] == pytest.approx(expected["val_ema_loss"], abs=1e-5)
@@ -98,7 +72,7 @@ def stored(run):
 @pytest.mark.quick
 @pytest.mark.parametrize("script", ["vanilla", "lightning"])
 def test_a_run_of_format_1_resumes(train, run, stored, script):
-    assert "Resuming from step 3" in train(script, 1, stored).ok().log
+    assert train(script, 1, stored).ok().began == 3
     losses = json.loads((RELEASE / "losses.json").read_text())
     assert [row["loss"] for row in rows(run) if "loss" in row] == pytest.approx(losses, abs=1e-5)
 
@@ -144,13 +118,9 @@ from multinode.tasks.gpt import GPTTask
 @pytest.fixture
 def release(tmp_path):
     """The variables that run the package of 0.1.0, from git's history."""
-    files = subprocess.run(
-        ["git", "-C", ROOT, "archive", "f1b3351", "multinode", "vanilla.py"], capture_output=True
-    )
-    if files.returncode:
-        pytest.skip("needs a clone with the history")
+    files = from_history("archive", "f1b3351", "multinode", "vanilla.py")
     (tmp_path / "release").mkdir()
-    subprocess.run(["tar", "-xC", tmp_path / "release"], input=files.stdout, check=True)
+    subprocess.run(["tar", "-xC", tmp_path / "release"], input=files, check=True)
     return {"PYTHONPATH": tmp_path / "release"}
 
 
@@ -165,7 +135,7 @@ def test_a_subclass_for_0_1_0_resumes_on_its_curve_and_exports_the_same_names(
     shell(sys.executable, tmp_path / "release/vanilla.py", *flags, env=release).wait().ok()
     shutil.copytree(old := run.with_name("old"), run)
     shutil.rmtree(run / "checkpoints/step_6")
-    assert "Resuming from step 3" in train("vanilla", 1, AGAIN).ok().log
+    assert train("vanilla", 1, AGAIN).ok().began == 3
     losses = [[row["loss"] for row in rows(one) if "loss" in row] for one in (run, old)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
     export.main(run, tmp_path / "new.safetensors", merge=False)

@@ -10,7 +10,7 @@ import pictures
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import ROOT, SUPPORT, Forked, column, need, words
+from harness import SUPPORT, Forked, column, from_history, words
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -35,12 +35,9 @@ Path(sys.argv[3]).write_text(json.dumps(found))
 @pytest.fixture
 def release(tmp_path):
     """The variables that run the package of 0.3.0, from git's history."""
-    files = subprocess.run(
-        ["git", "-C", ROOT, "archive", "2a3c48e", "multinode", "vanilla.py"], capture_output=True
-    )
-    need(not files.returncode, "a clone with the history")
+    files = from_history("archive", "2a3c48e", "multinode", "vanilla.py")
     (tmp_path / "release").mkdir()
-    subprocess.run(["tar", "-xC", tmp_path / "release"], input=files.stdout, check=True)
+    subprocess.run(["tar", "-xC", tmp_path / "release"], input=files, check=True)
     return {"PYTHONPATH": tmp_path / "release"}
 
 

@@ -48,7 +48,7 @@ def test_term_ends_a_validation_at_its_next_batch(start, tiny, run, held, tmp_pa
     job = start(script, 2, flags, env={"FAULT": f"validation_hold:1:{2 * step}"})
     held()
     job.ranks[1].terminate()
-    assert f"Stopped at step {step}," in job.wait().ok().log
+    assert job.wait().ok().ended == (step, "a signal")
     assert (tmp_path / "struck").read_text() == "x" and steps_saved(run) == [step]
     assert step not in validated(run)
     start(script, 1, AGAIN).wait().ok()

@@ -131,7 +131,7 @@ def test_state_per_rank_resumes_only_on_as_many(loop):
 @pytest.mark.parametrize(
     "code, message",
     [
-        ("checkpoints.restore({'model': model, 'args': job.watchdog})", "cannot save 'args'"),
+        ("checkpoints.restore({'model': model, 'args': job})", "cannot save 'args'"),
         ("checkpoints.restore({'sgd': torch.optim.SGD(model.parameters())})", "in no module of the state"),
         ("[checkpoints.save(step, {'model': model}) for step in (2, 1)]", "has step 2 already"),
         ("checkpoints.restore({'sgd': torch.optim.SGD(model.parameters()).state_dict()})", "itself"),

@@ -65,10 +65,10 @@ def test_a_webdataset_may_have_fewer_shards_than_there_are_workers(train, tmp_pa
 
 def test_the_watchdog_hears_of_every_batch_that_is_read_again():
     job = OneRank()
-    assert replay.Replay(job, 7).read(batches := iter(range(9)))
+    assert replay.Replay(job, 7, lambda: math.inf).read(batches := iter(range(9)))
     assert next(batches) == 7 and job.marks == [True] * 7
     with pytest.raises(InputError, match="ends before the 7 batches"):
-        replay.Replay(job, 7).read(itertools.chain(range(5), ended_early(7)))
+        replay.Replay(job, 7, lambda: math.inf).read(itertools.chain(range(5), ended_early(7)))
 
 
 def test_a_replay_that_takes_too_long_gives_way_to_the_streams_own_state(train, tmp_path):
@@ -87,17 +87,19 @@ def test_a_signal_ends_a_long_replay(train, run):
     flags = FLAGS | {"kind": "datasets", "buffer": 4, "run_name": "with_state"}
     train("vanilla", 1, flags, stop_after=2).ok()
     train("vanilla", 1, flags, {"SIGNAL": "SIGTERM"}, resume=True).failed("has trained nothing")
-    assert "Stopped at step 3" in train("vanilla", 1, flags, {"SIGNAL": "SIGUSR1"}, resume=True).ok().log
+    assert train("vanilla", 1, flags, {"SIGNAL": "SIGUSR1"}, resume=True).ok().ended == (3, "the time limit")
 
 
 @pytest.mark.parametrize("start, each, read", [(90, 0, 100), (9, 9, 100), (20, 20, 6), (101, 0, 1)])
 def test_a_replay_may_take_half_the_time_left_and_gives_up_once_it_is_behind(monkeypatch, start, each, read):
     """The job has 2,000 s left, and 100 batches to read."""
     job, seconds = OneRank(), [0]
-    job.clock = SimpleNamespace(end=2000)
     monkeypatch.setattr(replay, "time", SimpleNamespace(monotonic=lambda: sum(seconds)))
     batches = map(seconds.append, itertools.chain([start], itertools.repeat(each)))
-    assert replay.Replay(job, 100).read(batches, math.inf) == (read == 100) and len(seconds) - 1 == read
+    assert (
+        replay.Replay(job, 100, lambda: 2000).read(batches, math.inf) == (read == 100)
+        and len(seconds) - 1 == read
+    )
 
 
 def test_a_shuffle_with_no_seed_is_refused_also_inside_another_stream():

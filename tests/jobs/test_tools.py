@@ -98,13 +98,3 @@ def test_profile_writes_a_trace_for_each_rank(train, tiny, run, script):
     for rank in (0, 1):
         events = json.loads((run / f"profile/rank_{rank}.json").read_text())["traceEvents"]
         assert sum(event["name"] == "forward" for event in events) == 5 * 2
-
-
-def test_a_project_that_is_pinned_to_another_version_says_so(tool, train, tmp_path):
-    tool("new", ".").ok()
-    flags = {"task": "task.py", "accelerator": "cpu", "max_steps": 1}
-    assert "constraints.txt" not in train(tmp_path / "vanilla.py", 1, flags).ok().log
-    (tmp_path / "constraints.txt").write_text("numpy<3\nmultinode==0.0.1\n")
-    assert (
-        "was written for multinode 0.0.1" in train(tmp_path / "vanilla.py", 1, flags, run_name="b").ok().log
-    )

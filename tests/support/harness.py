@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,7 @@ HALF = [("vanilla", "ddp"), ("lightning", "fsdp"), ("vanilla", "deepspeed")]
 HALF += [("lightning", "fairscale"), ("vanilla", "horovod")]
 OTHER_HALF = [pair for pair in PAIRS if pair not in HALF]
 BUILT_IN = ["gpt2", "llama", "images", "hf_chats", "hf_text", "lora_chats", "lora_text"]  # see tests/gpu/
+LAUNCHES = "runs/*/launches/*.json"
 PATIENCE = 120  # seconds before a test gives up on a job
 
 # Importing the libraries takes far longer than a tiny job, so most tests fork their ranks from a
@@ -51,7 +53,14 @@ FORKS.set_forkserver_preload(
 
 def need(present, what):
     if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+        pytest.skip(f"needs {what}")  # in CI, conftest.py makes this a failure
+
+
+def from_history(*command):
+    """The output of a git command that reads an earlier release."""
+    done = subprocess.run(["git", "-C", ROOT, *command], capture_output=True)
+    need(not done.returncode, "a clone with the history")
+    return done.stdout
 
 
 def need_strategy(name):
@@ -110,6 +119,17 @@ def steps_saved(run):
 class Result:
     status: int
     log: str
+    launches: Sequence[dict] = ()  # what rank 0 has recorded in a run folder, each time that it was started
+
+    @property
+    def began(self):
+        """The steps that were done when the last launch began to train."""
+        return self.launches[-1]["from_step"]
+
+    @property
+    def ended(self):
+        """The last launch's last step, and what ended it: "done", "a signal" or "the time limit"."""
+        return self.launches[-1]["step"], self.launches[-1]["ended"]
 
     def ok(self):
         assert self.status == 0, self.log
@@ -134,6 +154,7 @@ class Job:
         self.tag = uuid.uuid4().hex
         self.path = folder / f"{self.tag}.log"
         self.path.touch()
+        self.earlier = set(folder.glob(LAUNCHES))
         self.env = os.environ | {name: str(value) for name, value in (env or {}).items()}
         self.env["TEST_JOB"] = self.tag
 
@@ -162,7 +183,9 @@ class Job:
             pytest.fail(f"still running: {self.processes()}\n{self.log}")
         finally:
             self.kill()
-        return Result(self.status(), self.log)
+        files = set(self.path.parent.glob(LAUNCHES)) - self.earlier
+        launches = sorted((json.loads(file.read_text()) for file in files), key=lambda one: one["started"])
+        return Result(self.status(), self.log, launches)
 
 
 class Command(Job):

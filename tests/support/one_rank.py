@@ -4,7 +4,7 @@ import torch
 
 
 class OneRank:
-    rank, world_size, device, clock = 0, 1, torch.device("cpu"), None
+    rank, world_size, device = 0, 1, torch.device("cpu")
 
     def __init__(self):
         self.said, self.marks = [], []

@@ -26,6 +26,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 import multinode
+from multinode.cluster.job import parts_of
 from multinode.lightning import Autosave, Checkpoints, join, placement, quiet
 
 OPTIONS = dict(word[2:].split("=") for word in sys.argv[1:])
@@ -301,7 +302,9 @@ else:
         multinode.data.loaders.REPLAY_SECONDS = 0
     if OPTIONS.get("signalled"):
         multinode.data.replay.AFTER_SIGNAL = 0
-        job.on_mark(lambda phase, _: phase == "loading data" and os.kill(os.getpid(), signal.SIGUSR1))
+        parts_of(job).phases.on_mark(
+            lambda phase, _: phase == "loading data" and os.kill(os.getpid(), signal.SIGUSR1)
+        )
 if CASE == "start hook":
     del Module.on_train_epoch_start  # which by itself has the checkpoint loaded again
     Module.scale = torch.sin

@@ -125,7 +125,7 @@ def train(script, saved=None, stops=(), check_order=True):
     """Returns the batches of three epochs, the places after those in `stops`, and the warnings."""
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     job, begin_epoch, seen, places = OneRank(), script(), [], []
-    place = loaders.Place(job, check_order)
+    place = loaders.Place(job, check_order, lambda: float("inf"))
     for epoch in range(saved["epoch"] if saved else 0, 3):
         if saved:
             generators.restore(saved["at start"], job.device)

@@ -1,5 +1,6 @@
 """Start the ranks again after a failure, as the policy says. Under Slurm, configs/restart.sh has the loop."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -14,6 +15,8 @@ from multinode.cluster.start import spawn
 from multinode.cluster.start.launcher import Place
 from multinode.cluster.watch.diagnosis import Failure
 from multinode.console import complain
+from multinode.copies import SCRIPTS_VERSION
+from multinode.errors import JobError
 from multinode.files import saved_steps
 
 PATIENCE = 30  # seconds for which a node that was cut off may come back
@@ -22,7 +25,7 @@ PATIENCE = 30  # seconds for which a node that was cut off may come back
 def run(processes: int, place: Place, saving: float = 0) -> int:
     """For ranks on this machine that are the whole job. Returns its exit status."""
     with tempfile.TemporaryDirectory(prefix="multinode.") as folder:
-        os.environ[records.FOLDER] = folder
+        os.environ.update({records.FOLDER: folder, records.VERSION: SCRIPTS_VERSION})
         while True:
             status = spawn.run(processes, place, code.arguments_as_started(sys.orig_argv[1:]), saving=saving)
             if not status or signals.received or not (restart := after_failure(status, by_srun=False)):
@@ -113,3 +116,12 @@ def unreachable(nodes: list[str]) -> list[str]:
             except OSError:
                 time.sleep(0.5)
     return list(waiting)
+
+
+if __name__ == "__main__":  # configs/restart.sh runs this with srun's exit status, and reads three lines
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            if restart := after_failure(int(sys.argv[1]), by_srun=True):
+                print(*restart, sep="\n")
+        except JobError as error:
+            complain(f"the job cannot restart: {error}")

@@ -43,6 +43,7 @@ def run(
     with joining.agreeing(met, timeout):
         joining.refuse_disagreement(list(enumerate(member["facts"] for member in met.members)), met.ranks)
         notes = launcher.check_layout(met.ranks.hosts, place, None, devices, os.environ) + plan["notes"]
+        route = network.choose(met.members, met.rank)
         if len(met.members) == 1:  # which needed no port for the roll call
             with rendezvous.listen(place, timeout) as listener:
                 met.members[0]["port"] = listener.getsockname()[1]
@@ -57,7 +58,7 @@ def run(
 
     added = torchrun_variables(met, max_restarts, record.parent, os.environ)
     arguments = code.arguments_as_started(["-u", *command, *plan["resume"]])
-    env = os.environ | added | plan["accelerate"] | network.triton_cache(os.environ)
+    env = os.environ | route | added | plan["accelerate"] | network.triton_cache(os.environ)
     script = Child(arguments, env, record.with_name(f"rank_{met.rank}.log"), timeout)
     # This is for multinode.join(), which also puts the variables back as they were.
     before = {name: os.environ.get(name) for name in added}

@@ -1,10 +1,7 @@
 """Which GPU, and how many CPUs, belong to this rank."""
 
-import contextlib
-import ctypes
 import os
-import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import psutil
@@ -23,6 +20,16 @@ class DeviceInfo(NamedTuple):
     uuid: str = ""
     visible: int = 0  # GPUs that the rank can see
     bf16: bool = False
+
+
+class Hardware(NamedTuple):
+    """What this rank trains with."""
+
+    device: torch.device
+    info: DeviceInfo
+    backend: str
+    workers: int  # for a loader
+    interface: str  # of the network
 
 
 def pick(accelerator: str, host: str, local_rank: int, ranks_here: int) -> tuple[torch.device, DeviceInfo]:
@@ -80,24 +87,6 @@ def check(infos: list[DeviceInfo]) -> list[str]:
         elif here[0].visible > len(here):
             warnings.append(f"Warning: {here[0].visible - len(here)} GPUs on {host} are idle.")
     return warnings
-
-
-def keep_freed_memory(largest: int = 32 * 2**20) -> None:
-    """Make malloc keep freed blocks of up to so many bytes. Returning them costs page faults in each step."""
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 8 * largest)
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, largest)
-
-
-@contextlib.contextmanager
-def returning_freed_memory() -> Iterator[None]:
-    """Return freed memory to the kernel while a model is built, since whole weights would fragment it."""
-    keep_freed_memory(2**16)
-    try:
-        yield
-    finally:
-        keep_freed_memory()
 
 
 def split_cpus(workers: int | None, on_gpu: bool, ranks_here: int, env: Mapping[str, str]) -> tuple[int, int]:

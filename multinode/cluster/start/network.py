@@ -44,8 +44,8 @@ def requested(env: Mapping[str, str], present: dict[str, list[str]]) -> dict[str
     return found
 
 
-def choose(members: list[Message], rank: int) -> None:
-    """Set both variables to an interface that reaches the other ranks."""
+def choose(members: list[Message], rank: int) -> dict[str, str]:
+    """The variables that name rank 0's address, and an interface that reaches the other ranks."""
     me, first = members[rank], members[0]
     remote = [member for member in members if member["host"] != first["host"]]
     # The roll call has shown a route that works. A node's own hostname is no guide: it may resolve
@@ -57,7 +57,7 @@ def choose(members: list[Message], rank: int) -> None:
     working = next((name for name in present if address in present[name]), None)
     if working is None:
         raise JobError(f"the other nodes see {me['host']} as {address}, which it does not have (NAT?)")
-    chosen = working
+    chosen, variables = working, {name: os.environ.get(name, "") for name in VARIABLES}
     for variable, selected in me["interfaces"].items():
         setting = f"{variable}={os.environ[variable]}"
         advice = f"Use {variable}={working}, which reaches the other ranks, or unset it."
@@ -74,10 +74,10 @@ def choose(members: list[Message], rank: int) -> None:
             )
         chosen = usable[0]
         if len(usable) < len(selected):  # NCCL would take the first match, even Docker's bridge
-            os.environ[variable] = ("=" if variable.startswith("NCCL") else "") + ",".join(usable)
+            variables[variable] = ("=" if variable.startswith("NCCL") else "") + ",".join(usable)
     for variable, value in zip(VARIABLES, (f"={chosen}", chosen), strict=True):
-        os.environ[variable] = os.environ.get(variable) or value
-    os.environ["MASTER_ADDR"] = me["master"] if me in remote else address
+        variables[variable] = variables[variable] or value
+    return variables | {"MASTER_ADDR": me["master"] if me in remote else address}
 
 
 def reaches(address: str, variable: str, members: list[Message], rank: int) -> bool:

@@ -34,6 +34,7 @@ class Member(NamedTuple):
     launcher: str
     agents: set[str]  # the names of the nodes' torchruns
     record: Path | None  # a file that is still there when this command is started again
+    network: dict[str, str]  # the variables that name the interface, unless a monitor has set them
 
 
 class Status(NamedTuple):
@@ -99,8 +100,6 @@ class Watchdog:
         self.failure: Failure | None = None
         self.failure_callbacks: list[Callable[[Failure], None]] = []
         self.unfinished_work: list[Callable[[float], None]] = []
-        # Hydra would otherwise catch an exception, and leave the other ranks only an exit status.
-        os.environ.setdefault("HYDRA_FULL_ERROR", "1")
         inside.join(self.fail, self.leave)
         self.status = Status()
         inside.mark(*self.status)

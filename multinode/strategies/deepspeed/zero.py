@@ -10,18 +10,16 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from multinode.checkpoint.state import Chunk, OptimizerState, State, Weights, flat_chunks, whole_shape
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.cluster.ranks import are_consecutive
 from multinode.errors import InputError
 from multinode.optim.scaler import Scaler
 
 ZERO = "zero_optimization"
-register_hooks = Stage3.create_reduce_and_remove_grad_hooks
 
 
 def join(job: Job, config: dict[str, Any], hybrid_shard: bool, source: object) -> dict[str, Any]:
@@ -32,7 +30,6 @@ def join(job: Job, config: dict[str, Any], hybrid_shard: bool, source: object) -
     os.environ["LOCAL_RANK"] = str(job.device.index or 0)
     # Without a GPU it would compile this for minutes, though only inference uses it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    Stage3.create_reduce_and_remove_grad_hooks = register_hooks_without_gathering
     deepspeed.init_distributed(job.backend, auto_mpi_discovery=False, dist_init_required=False)
 
     config = config | {"zero_allow_untested_optimizer": True}
@@ -40,14 +37,15 @@ def join(job: Job, config: dict[str, Any], hybrid_shard: bool, source: object) -
     # Its throughput timer would wait for the GPU at every forward pass and step.
     config.setdefault("timers", {"throughput": {"synchronized": False}})
     if hybrid_shard:
-        if not are_consecutive(job.ranks.hosts):
+        group = parts_of(job).group
+        if not are_consecutive(group.ranks.hosts):
             raise InputError(
                 "--hybrid_shard under DeepSpeed needs consecutive ranks on a node: --distribution=block"
             )
-        size = config[ZERO].setdefault("zero_hpz_partition_size", len(job.node))
-        if size != len(job.node):
+        ranks = len(group.node)
+        if (size := config[ZERO].setdefault("zero_hpz_partition_size", ranks)) != ranks:
             raise InputError(
-                f"zero_hpz_partition_size={size} contradicts --hybrid_shard: a node has {len(job.node)} ranks"
+                f"zero_hpz_partition_size={size} contradicts --hybrid_shard: a node has {ranks} ranks"
             )
     try:
         DeepSpeedConfig({"train_micro_batch_size_per_gpu": 1} | config)
@@ -55,19 +53,6 @@ def join(job: Job, config: dict[str, Any], hybrid_shard: bool, source: object) -
         problem = " ".join(line.strip() for line in str(error).splitlines()[:3])
         raise InputError(f"{source}: DeepSpeed refuses it: {problem}") from None
     return config
-
-
-def register_hooks_without_gathering(optimizer: Any) -> None:
-    """Stage 3 gathers each weight to register its gradient hook, which only a torch before 2.1 needs.
-
-    That would send the whole model at every start, and put the whole embedding on top of a rank's shards.
-    """
-    gathers = {weight: weight.all_gather for group in optimizer.fp16_groups for weight in group}
-    for weight in gathers:
-        weight.all_gather = lambda: None
-    register_hooks(optimizer)
-    for weight, gather in gathers.items():
-        weight.all_gather = gather
 
 
 def materialize(model: Any, device: torch.device, config: dict[str, Any]) -> None:

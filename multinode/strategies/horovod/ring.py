@@ -10,8 +10,8 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 from torch import nn
 from torch.optim import Optimizer
 
-from multinode.cluster.group import LIBRARY_TIMEOUT
-from multinode.cluster.job import Job
+from multinode.cluster.environment import LIBRARY_TIMEOUT
+from multinode.cluster.job import Job, parts_of
 from multinode.errors import InputError
 from multinode.strategies import INSTALL
 
@@ -27,17 +27,18 @@ def join(job: Job) -> None:
     if server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
     across = [ranks[job.local_rank] for ranks in job.nodes if len(ranks) > job.local_rank]
+    parts = parts_of(job)
     told = {
         "GLOO_RENDEZVOUS_ADDR": address,
         "GLOO_RENDEZVOUS_PORT": job.once(lambda: server and server.server_address[1]),
-        "GLOO_IFACE": job.interface,
+        "GLOO_IFACE": parts.hardware.interface,
         "GLOO_TIMEOUT_SECONDS": int(LIBRARY_TIMEOUT.total_seconds()),
         "STALL_CHECK_DISABLE": 1,  # the watchdog does that
-        "HOSTNAME": job.host,
+        "HOSTNAME": parts.hardware.info.host,
         "RANK": job.rank,
         "SIZE": job.world_size,
         "LOCAL_RANK": job.local_rank,
-        "LOCAL_SIZE": len(job.node),
+        "LOCAL_SIZE": len(parts.group.node),
         "CROSS_RANK": across.index(job.rank),
         "CROSS_SIZE": len(across),
     }

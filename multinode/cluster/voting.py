@@ -1,49 +1,37 @@
 """How the ranks agree to stop at the same step, though a signal reaches each at its own moment."""
 
 import contextlib
-import math
 import secrets
-from typing import NamedTuple
 
 from multinode.cluster import signals
 from multinode.cluster.group import Group, PendingSum
 from multinode.cluster.restart.clock import Clock
+from multinode.cluster.step_end import Vote
 
 
-class Verdict(NamedTuple):
-    reason: str | None = None  # "stop" for TERM or Ctrl-C, and "requeue" for USR1 or the time limit
-    late: bool = False  # whether the time limit is near
-    save_due: bool = False
-
-
-class Stopping:
+class Voting:
     """The ranks vote as a step begins, and read the result at its end. So the vote makes nobody wait."""
 
     def __init__(self, group: Group, clock: Clock | None) -> None:
         """Only rank 0 has a clock."""
         self.group, self.clock = group, clock
-        self.step, self.last = 0, math.inf  # the step that is under way, and the loop's last one
-        self.agreed = Verdict()
+        self.agreed = Vote()
         self.pending: PendingSum | None = None
-
-    def move_to(self, step: int | None = None, last: float | None = None) -> None:
-        self.step = self.step if step is None else step
-        self.last = self.last if last is None else last
 
     def vote(self) -> None:
         """All ranks call this together."""
-        self.verdict()
+        self.result()
         late, save_due = self.clock.read() if self.clock else (False, False)
         reason = signals.reason()
         self.pending = self.group.start_sum(reason == "stop", reason == "requeue", late, save_due)
 
-    def verdict(self) -> Verdict:
+    def result(self) -> Vote:
         """Of the last vote. One rank alone may ask."""
         if self.pending:
             (stops, requeues, late, save_due), self.pending = self.pending.read(), None
             late = self.agreed.late or late > 0
             reason = "requeue" if requeues or late else None
-            self.agreed = Verdict("stop" if stops else reason, bool(late), save_due > 0)
+            self.agreed = Vote("stop" if stops else reason, bool(late), save_due > 0)
         return self.agreed
 
 

@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from multinode.data.batches import Batch, Sized
 from multinode.lightning import Autosave, placement, position
-from multinode.recipe import muon
-from multinode.recipe.run import Run, every
+from multinode.recipe.run import Run
+from multinode.recipe.run_log import start_logging
 
 
 def trainer_options(run: Run) -> dict[str, Any]:
@@ -18,10 +18,12 @@ def trainer_options(run: Run) -> dict[str, Any]:
     return placement(run.job) | {
         "accelerator": run.job.device.type,
         "max_epochs": 1,  # our loader yields the whole run as one epoch
-        "accumulate_grad_batches": run.accumulation,
-        "val_check_interval": (run.flags.eval_every or run.length) * run.accumulation,
+        "accumulate_grad_batches": run.plan.accumulation,
+        "val_check_interval": (run.flags.eval_every or run.plan.length) * run.plan.accumulation,
         "check_val_every_n_epoch": None,
-        "num_sanity_val_steps": -1 if run.validate_first else 0,  # a pretrained model's score before training
+        "num_sanity_val_steps": -1
+        if run.origin.validate_first
+        else 0,  # a pretrained model's score before training
         "use_distributed_sampler": False,  # each rank's loader has its own share already
         "inference_mode": False,  # weights that were all-gathered in inference mode cannot be trained
     }
@@ -37,10 +39,12 @@ class TaskData(L.LightningDataModule):
     def train_dataloader(self) -> Sized[Batch]:
         def batches() -> Iterator[Batch]:
             assert self.trainer
-            for self.step in self.training.after(self.trainer.global_step, self.run.last_step):  # noqa: B020
+            for self.step in self.training.after(self.trainer.global_step, self.run.origin.last_step):  # noqa: B020
                 yield from self.step
 
-        return Sized(batches, max(self.run.length, self.run.last_step) * self.run.accumulation)
+        return Sized(
+            batches, max(self.run.plan.length, self.run.origin.last_step) * self.run.plan.accumulation
+        )
 
     def val_dataloader(self) -> Sized[Batch]:
         return Sized(self.validation.__iter__, len(self.validation))
@@ -58,8 +62,8 @@ class LogMetrics(L.Callback):
         self.left_out: set[str] = {"step"}  # Lightning takes a logged "step" for its loggers' x-axis
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        muon.refuse_if_ignored(self.run.flags, trainer.optimizers)
-        self.trainer, self.metrics = trainer, self.run.start_logging(self.run.done, module)
+        self.trainer, self.run_log = trainer, start_logging(self.run, module)
+        self.metrics = self.run_log.metrics
         self.metrics.add_writer(self)
 
     def write(self, row: Mapping[str, Any]) -> None:
@@ -78,17 +82,16 @@ class LogMetrics(L.Callback):
         self.loss += outputs["loss"]  # which Lightning has divided by the number of batches
         if not batch.last:
             return
-        run, step, batches = self.run, trainer.global_step, trainer.datamodule.step
-        run.order.compare()
-        values, self.loss = {"loss": self.loss, "grad_norm": trainer.strategy.grad_norm}, 0
-        self.metrics.add(
-            step, samples=run.global_batch_size, tokens=batches.tokens, **values, **run.logged(batches)
+
+        def logged() -> dict[str, Any]:
+            return {name: v for name, v in trainer.callback_metrics.items() if name not in self.left_out}
+
+        loss, self.loss = self.loss, 0
+        self.run_log.after_step(
+            trainer.global_step, trainer.datamodule.step, loss, trainer.strategy.grad_norm, self.lr, logged
         )
-        if every(step, run.flags.log_every) or run.job.stopping:
-            logged = trainer.callback_metrics
-            more = {name: logged[name] for name in logged if name not in (*self.left_out, *values)}
-            self.metrics.log(step, **more | {"lr": self.lr} | run.scaler.values())
-        trainer.should_stop |= step == run.last_step  # which makes Lightning validate once more
+        # This makes Lightning validate once more.
+        trainer.should_stop |= trainer.global_step == self.run.origin.last_step
 
     def on_validation_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.state.fn == "fit":
@@ -102,7 +105,7 @@ class LogMetrics(L.Callback):
         row.pop("step", None)
         self.left_out |= row.keys()
         # Skip a validation that the previous job has logged already.
-        if trainer.global_step > self.run.done or self.run.validate_first:
+        if trainer.global_step > self.run.origin.done or self.run.origin.validate_first:
             self.metrics.write(trainer.global_step, row)  # type: ignore[arg-type]
         self.pause.__exit__(None, None, None)
 
@@ -113,18 +116,20 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
     saves_rank_state = False  # the samples and the generators of a step follow from its number
 
     def __init__(self, run: Run) -> None:
-        super().__init__(run.checkpoints, run.save_every, run.init_from)
+        super().__init__(run.checkpoints, run.save_every, run.origin.init_from)
         self.run = run
         self.unvalidated = self.validated = False  # whether the last step's validation is due, or just done
         self.rates: list[list[float]] = []  # of each optimizer's groups, after a resumed step's validation
 
     def latest(self) -> Any:
-        return super().latest() if self.run.done else None  # a new run's folder is not made before it is used
+        return (
+            super().latest() if self.run.origin.done else None
+        )  # a new run's folder is not made before it is used
 
     def on_load_checkpoint(self, trainer: L.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         if "loops" in checkpoint:
             step = checkpoint["global_step"]
-            checkpoint["loops"]["fit_loop"] = position.fit_loop_after(step, self.run.accumulation)
+            checkpoint["loops"]["fit_loop"] = position.fit_loop_after(step, self.run.plan.accumulation)
         super().on_load_checkpoint(trainer, module, checkpoint)
 
     def state_dict(self) -> dict[str, Any]:
@@ -138,11 +143,11 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
         checkpoint.update(later)
         self.rates = later.get("rates", [])
         was_due = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("unvalidated")
-        return self.run.validate_first or bool(was_due and not later)
+        return self.run.origin.validate_first or bool(was_due and not later)
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         super().on_train_start(trainer, module)
-        self.job.stop.move_to(last=self.run.last_step)
+        self.steps.move_to(last=self.run.origin.last_step)
 
     def finish_step(self, trainer: L.Trainer, validate: bool) -> None:
         # ReduceLROnPlateau changes the rates after a validation, and so after that step was saved.

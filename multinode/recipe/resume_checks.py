@@ -43,7 +43,13 @@ def data_change(plan: Plan, before: dict[str, Any], now: dict[str, Any]) -> str 
         old = stored["run"]["samples"]
         return f"this run has {old} training and validation samples, and now there are {sizes}"
     if not before:  # the run is older than data.json, or that has been deleted
-        return None if stored["run"].get("data_recorded") else plan.settings.task.reads_differently(stored)
+        # The built-in tasks know which data an earlier release read differently.
+        reads_differently = getattr(plan.settings.task, "reads_differently", None)
+        return (
+            reads_differently(stored)
+            if reads_differently and not stored["run"].get("data_recorded")
+            else None
+        )
     for name, size in zip(("training", "validation"), sizes, strict=True):
         if size is None and before["ranks"] != now["ranks"]:
             continue  # a stream may begin elsewhere on another number of ranks

@@ -6,7 +6,7 @@ import lightning as L
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.lightning.strategy import JobStrategy
 from multinode.strategies.horovod import ring
 
@@ -15,7 +15,7 @@ class Strategy(JobStrategy, DDPStrategy):
     """Gradients go through Horovod. Lightning's own small exchanges use torch's group, as under DDP."""
 
     def __init__(self, job: Job, **options: Any) -> None:
-        job.group.open(backend="gloo")  # two NCCL communicators on one GPU can deadlock
+        parts_of(job).group.open(backend="gloo")  # two NCCL communicators on one GPU can deadlock
         super().__init__(job, **options)
 
     def configure_ddp(self) -> None:

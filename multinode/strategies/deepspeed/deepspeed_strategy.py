@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from multinode.checkpoint.state import State
-from multinode.cluster.job import Job
+from multinode.cluster.job import Job, parts_of
 from multinode.errors import InputError
 from multinode.lightning.strategy import JobStrategy
 from multinode.strategies.deepspeed import preset_file, zero
@@ -40,7 +40,7 @@ class Strategy(JobStrategy, DeepSpeedStrategy):
         source: object = "config",
         **options: Any,
     ) -> None:
-        job.group.open()  # DeepSpeed needs the process group
+        parts_of(job).group.open()  # DeepSpeed needs the process group
         self.settings = zero.join(
             job, config or json.loads(preset_file(preset).read_text()), hybrid_shard, source
         )

@@ -9,16 +9,17 @@ import torch
 
 from multinode.checkpoint import extras, generators
 from multinode.checkpoint.packing import checksum
+from multinode.cluster.group import Group
 from multinode.cluster.job import Job
 
 AT_SAVE = "generators.pt"
 AT_STEP_END = "generators_after.pt"  # if the step drew more after its save, as a validation's loader does
 
 
-def dump(job: Job, own: dict[str, Any]) -> bytes:
+def dump(group: Group, own: dict[str, Any], between_steps: bool) -> bytes:
     """The file with every rank's generators. Only rank 0 gets it."""
-    states = job.group.gather_on_rank_0(own)
-    return extras.serialize({"ranks": states, "between_steps": job.has_stepped}) if states else b""
+    states = group.gather_on_rank_0(own)
+    return extras.serialize({"ranks": states, "between_steps": between_steps}) if states else b""
 
 
 def read(checkpoint: Path) -> dict[str, Any] | None:

@@ -1,0 +1,50 @@
+"""What a rank is doing, such as loading data or saving. The watchdog, the timeline and a profiler hear it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from multinode.cluster.watch.timeline import Timeline
+from multinode.cluster.watch.watchdog import Watchdog
+
+
+class Phases:
+    def __init__(self, watchdog: Watchdog, timeline: Timeline) -> None:
+        self.watchdog, self.timeline, self.timeout = watchdog, timeline, watchdog.timeout
+        self.callbacks: list[Callable[[str, int], None]] = []
+        self.seconds_loading = 0.0  # for which this rank has waited for its data so far
+
+    def mark(self, phase: str, step: int | None = None, slow: bool = False) -> None:
+        for callback in self.callbacks:
+            callback(phase, self.watchdog.status.step if step is None else step)
+        self.timeline.mark(phase)
+        self.watchdog.mark(phase, step, slow)
+
+    @contextlib.contextmanager
+    def during(self, phase: str, slow: bool = False) -> Iterator[None]:
+        """For our own work in the midst of the script's. The script's phase goes on afterwards."""
+        before = self.watchdog.status
+        self.mark(phase, slow=slow)
+        self.expect_progress(True)
+        try:
+            yield
+        except BaseException:
+            # The report of the failure needs the phase's name. But the script may catch this and go on.
+            self.watchdog.show(self.watchdog.status._replace(slow=before.slow, watched=before.watched))
+            raise
+        self.expect_progress(before.watched)
+        self.mark(before.phase, slow=before.slow)
+
+    def allow_slow_work(self) -> None:
+        """Let the present phase take two hours."""
+        self.watchdog.allow_slow_work()
+
+    def expect_progress(self, watched: bool) -> None:
+        """While no progress is expected, a phase may take any time."""
+        self.watchdog.expect_progress(watched)
+
+    def count_loading(self, seconds: float) -> None:
+        self.seconds_loading += seconds
+
+    def on_mark(self, callback: Callable[[str, int], None]) -> None:
+        """It is called with each phase and its step."""
+        self.callbacks.append(callback)

@@ -1,0 +1,16 @@
+"""The one check that a user's copy of our scripts still fits the installed package."""
+
+from multinode.errors import InputError
+
+# The last release that changed what vanilla.py, lightning_train.py or configs/restart.sh call in the package.
+# Each of them names it, so change it there too.
+SCRIPTS_VERSION = "0.4"
+
+
+def refuse_other_version(file: str, version: str | None) -> None:
+    if version != SCRIPTS_VERSION:
+        raise InputError(
+            f"your copy of {file} was written for multinode {version or 'before 0.4'}, and the installed "
+            f"package needs that of {SCRIPTS_VERSION}. Move it aside, run `multinode new .` in your project, "
+            "and carry your edits over. Or keep the old package, by `pip install -c constraints.txt`."
+        )
