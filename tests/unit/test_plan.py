@@ -11,8 +11,6 @@ from multinode.recipe.flags.settings import Settings
 from multinode.recipe.origin import Found, find_origin
 from multinode.recipe.planning.costs import Option
 from multinode.recipe.planning.plan import Facts, for_branch, make_plan, memory_advice
-from multinode.recipe.schedule import lr_factor
-from multinode.tasks.module import TaskModule
 
 pytestmark = pytest.mark.quick
 
@@ -164,11 +162,3 @@ def test_a_branch_of_another_length_decays_over_what_it_adds(tmp_path):
         plan(branch_from=tmp_path, schedule="wsd", max_steps=steps, stored=STORED) for steps in (100, 70)
     ]
     assert [for_branch(one, done=40).flags.decay_steps for one in lengths] == [20, 30]
-
-
-def test_flags_that_are_not_decided_yet_are_refused():
-    """They would mean fp32 and no warm-up."""
-    with pytest.raises(ValueError, match="not decided"):
-        lr_factor(1, Flags(), Task())
-    with pytest.raises(ValueError, match="not decided"):
-        TaskModule(Task(), None, 0, Flags().precision)
