@@ -1,1 +1,1 @@
-"""Files as people have them, read as rows, tokens and images. Nothing here knows of tasks or ranks."""
+"""Read the user's data files as rows, tokens and images. Nothing here knows of tasks or ranks."""

@@ -10,7 +10,7 @@ from multinode.formats import cache, listing
 
 
 def could_be_name(name: str) -> bool:
-    """owner/dataset, or owner/dataset@subset"""
+    """Whether the name has the form owner/dataset or owner/dataset@subset."""
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?", name))
 
 
@@ -26,7 +26,7 @@ def knows(name: str) -> bool:
 
 
 def files(name: str) -> dict[str, list[Path]]:
-    """The answer is kept, so that only the first job needs the network, and every job reads the same."""
+    """Each split's files. The list is cached, so later jobs need no network and read the same files."""
     local = Path(name).is_absolute()
 
     def write(path: Path) -> None:
@@ -35,7 +35,8 @@ def files(name: str) -> dict[str, list[Path]]:
     sources = listing.find_files(Path(name)) if local else []
     kept = cache.cached(sources, f"dataset {name}", write)
     splits = {split: [Path(file) for file in files] for split, files in json.loads(kept.read_text()).items()}
-    if not all(file.exists() for files in splits.values() for file in files):  # that cache has been cleaned
+    # The files are gone if the cache of `datasets` has been cleaned.
+    if not all(file.exists() for files in splits.values() for file in files):
         kept.unlink(missing_ok=True)
         return files(name)
     return splits

@@ -25,5 +25,5 @@ def find_files(path: Path) -> list[Path]:
 
 
 def find_text(path: Path | None) -> list[Path]:
-    """With no path, the source of Python's standard library: real text that every compute node has."""
+    """The files under the path, or else Python's standard library, which is text that every node has."""
     return find_files(path) if path else sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))

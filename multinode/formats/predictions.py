@@ -25,7 +25,7 @@ class PredictionFolder:
             raise InputError(f"{self.path} exists, and is no folder of predictions. Choose another --output.")
 
     def read(self) -> dict[str, Any]:
-        """What the parts were made from. It is empty before the first start."""
+        """The record of the weights and data that the parts came from. It is empty at the first start."""
         if not self.record.exists():
             return {}
         try:
@@ -39,16 +39,17 @@ class PredictionFolder:
         with writing(self.record), replacing(self.record) as partial:
             partial.write_text(json.dumps({"format": FORMAT} | record) + "\n")
         self.marker.unlink(missing_ok=True)
-        for partial in self.path.glob(".*.partial"):  # of a job that was killed
+        for partial in self.path.glob(".*.partial"):  # a job that was killed leaves these behind
             partial.unlink()
 
     def file(self, part: range) -> Path:
-        """Named by its first sample, so that the order of the names is that of the samples."""
+        """A part is named after its first sample, so that sorting the names sorts the samples."""
         return self.path / f"part-{part.start:012}.parquet"
 
     def finished(self, parts: list[range]) -> dict[range, list[int]]:
         """The parts that are whole, each with the samples that it has left out."""
-        # NFS would remember that a file was absent, also after another node has written it.
+        # We list the folder, since NFS may still report a single file as absent after another node has
+        # written it.
         present, found = set(self.path.iterdir()), {}
         for part in (part for part in parts if self.file(part) in present):
             with contextlib.suppress(pa.ArrowInvalid):  # a copy of the folder may have been cut short
@@ -89,7 +90,7 @@ def as_table(columns: dict[str, Any]) -> Any:
 
 
 def as_column(values: Any) -> Any:
-    """Each further axis of an array becomes a level of lists, since batches may differ in its length."""
+    """An Arrow column. An array's inner axes become lists, since their lengths may vary by batch."""
     if isinstance(values, np.ndarray) and values.ndim > 1:
         rows, length, *rest = values.shape
         entries = as_column(values.reshape(rows * length, *rest))
@@ -98,7 +99,7 @@ def as_column(values: Any) -> Any:
 
 
 def as_lists(value: Any) -> Any:
-    """One sample's entry, as pyarrow takes it: with no array of several axes, and no path."""
+    """Convert one sample's value for pyarrow, which takes neither paths nor arrays of several axes."""
     if isinstance(value, str | Path):  # a file's name need not be UTF-8
         return str(value).encode(errors="backslashreplace").decode()
     if isinstance(value, dict):

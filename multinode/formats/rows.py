@@ -13,7 +13,7 @@ from multinode.formats.tally import Tally
 
 T = TypeVar("T")
 Columns = dict[str, Any]
-Row = tuple[int, Columns]  # with the number of its line, or in a binary file of its row
+Row = tuple[int, Columns]  # the number is the row's line, or its position in a binary file
 Names = tuple[str, ...]
 BLANK = "the row is empty"
 
@@ -21,17 +21,17 @@ BLANK = "the row is empty"
 class Reading(NamedTuple):
     """How a task wants its rows read."""
 
-    names: Names  # the columns that it knows, first the one with the text
+    names: Names  # the columns that the task knows, beginning with the one that holds the text
     quotes: bool | None = None
     max_skipped: float | None = None
 
 
 class Unusable(Exception):
-    """A row cannot be trained on. The message is the reason, worded alike for all rows that have it."""
+    """A row cannot be trained on. Rows are counted by this message, so it must not name the row."""
 
 
 class Blank(Unusable):
-    """Nothing is lost with this row, so there may be any number of them, as in WikiText."""
+    """An empty row. Skipping it loses nothing, so a file may have any number of them, as WikiText does."""
 
 
 class Refused(Unusable):
@@ -58,13 +58,16 @@ def usable(
     tally: Tally,
     convert: Callable[[int, Columns], tuple[T, Names]],
 ) -> Iterator[T]:
-    """What `convert` makes of each row. It also returns the columns that it has used, or raises Unusable."""
+    """Yield what `convert` makes of each row, and count the rows that it cannot use.
+
+    `convert` returns a value and the names of the columns that it has used, or it raises Unusable.
+    """
     keys: Names = ()
     used: Names = ()
     renamed, alike, good, skipped, blank, first = None, 0, 0, 0, 0, ""
 
     def count_unused() -> None:
-        """Once for each stretch of rows that are alike, which is much faster than for each row."""
+        """Count the unused columns once for a run of similar rows, which is faster than for each row."""
         for name in (name for name in renamed or keys if name not in used and alike):
             tally.unused[name] = tally.unused.get(name, 0) + alike
 
@@ -100,7 +103,7 @@ def usable(
 
 
 def refuse_many(skipped: int, total: int, first: str, share: float | None) -> None:
-    # By default a tenth may go, and up to five rows of a small file.
+    # By default a tenth of the rows may be skipped, or up to five rows of a small file.
     most = max(total / 10, min(5, total / 4)) if share is None else share * total
     if skipped > most:
         allow = f" To train on the others, pass --max_skipped={-(-100 * skipped // total) / 100:g}."
@@ -193,7 +196,7 @@ def json_row(file: Path, number: int, value: Any) -> Row:
 
 
 def array_rows(file: Path) -> Iterator[Row]:
-    """One item after another, so that each knows its line and the file need not fit in memory."""
+    """Parse a JSON array item by item, so that line numbers are known and memory stays bounded."""
     blocks, decoder, gap = text_files.blocks(file), json.JSONDecoder(), re.compile(r"[\s,]*")
     text = next(blocks)
     counted, end, number = 0, text.index("[") + 1, 1
@@ -207,7 +210,7 @@ def array_rows(file: Path) -> Iterator[Row]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # The item may only be cut off by the end of what has been read.
+            # The item may be valid, and merely continue in the next block of the file.
             cut_off = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
             if not (cut_off and (more := next(blocks, ""))):
                 number += text.count("\n", start, error.pos)
@@ -239,7 +242,7 @@ def table_rows(file: Path, groups: range | None = None) -> Iterator[Row]:
         elif source.read_at(6, 0) == b"ARROW1":
             table = arrow.ipc.open_file(source)
             batches = map(table.get_batch, range(table.num_record_batches))
-        else:  # as `datasets` writes it
+        else:  # the streaming format, which `datasets` writes
             source.seek(0)
             batches = arrow.ipc.open_stream(source)
         for batch in batches:

@@ -36,7 +36,7 @@ class Source(NamedTuple):
             )
 
     def describe(self) -> list[str]:
-        """Nothing for a single file."""
+        """Lines that say how each file is used. A source with a single file needs none."""
         if len(self.train) + len(self.val) + len(self.left_out) < 2:
             return []
         validating = f", validating on {listed(self.val)}" if self.val else ""
@@ -53,7 +53,7 @@ def listed(files: list[Path], most: int = 5) -> str:
 
 
 def suffix(file: Path) -> str:
-    """In lower case, and without that of a compression."""
+    """The file's suffix in lower case, ignoring that of a compression: a.JSONL.gz gives .jsonl."""
     return Path(file.stem if file.suffix.lower() in COMPRESSED else file.name).suffix.lower()
 
 
@@ -62,7 +62,7 @@ def kind(file: Path) -> str:
 
 
 def parse(data: Path | str) -> list[tuple[str, float | None]]:
-    """a.jsonl:3,b/:1 -> each source, as an absolute path if it is local, with its weight."""
+    """Split a.jsonl:3,b/:1 into sources and their weights. A local source becomes an absolute path."""
     whole = os.path.lexists(os.path.expanduser(data))  # a real file's name may have commas and colons
     found = []
     for word in [str(data)] if whole else str(data).split(","):
@@ -87,7 +87,7 @@ def parse(data: Path | str) -> list[tuple[str, float | None]]:
 
 
 def absolute(data: Path | str | None) -> Path | str | None:
-    """The same in a form that holds in any working folder, so that a run resumes from anywhere."""
+    """The value of --data with absolute paths, so that a run resumes from any working folder."""
     if not data:
         return None
     found = parse(data)
@@ -120,7 +120,7 @@ def locate(name: str) -> Source:
         given = hub.files(name)
         files = {file: splits.mentioned(split) for split, files in given.items() for file in files}
         return divide(files if len(given) > 1 else dict.fromkeys(files, "train"), {}, name)
-    if not path.exists() and os.path.exists(f"{name}.idx"):  # Megatron's prefix
+    if not path.exists() and os.path.exists(f"{name}.idx"):  # Megatron names a dataset without its suffix
         path = Path(f"{name}.bin")
     if path.is_file():
         return Source(name, None, listing.find_files(path), [], {})
@@ -131,7 +131,7 @@ def locate(name: str) -> Source:
     data = [file for file in found if not re.fullmatch(ABOUT, file.name, re.IGNORECASE)]
     tokens, rows = ([file for file in data if kind(file) == wanted] for wanted in ("tokens", "rows"))
     plain = [file for file in data if suffix(file) in (".txt", ".text", ".raw")]
-    # In a folder of source code or of stories, a folder test/ is no split, and a README is text like any.
+    # In a folder of source code or of stories, test/ is not a split, and a README is ordinary text.
     is_dataset = tokens or len(rows) > len([file for file in found if file.suffix != ".md"]) / 4
     if not is_dataset:
         found_splits = list(splits.by_name(plain, root).values())
@@ -149,7 +149,7 @@ def locate(name: str) -> Source:
 
 
 def divide(named: dict[Path, str | None], left_out: dict[Path, str], name: str) -> Source:
-    """The test split is never trained on. It validates if nothing else does."""
+    """Sort the files by split. The test split is never trained on, and validates if there is no other."""
     validating = "val" if "val" in named.values() else "test"
     train, val = ([file for file in named if named[file] == wanted] for wanted in ("train", validating))
     if not train:

@@ -11,14 +11,14 @@ SPLITS = {
     "test": "test|testing|eval|evaluation",
 }
 SPLIT_OF_WORD = {word: split for split, words in SPLITS.items() for word in words.split("|")}
-# What follows a split's name in that of a shard or of a format, as in train-00000-of-00002-a09b74b3.json.gz
+# These match the numbering and the suffixes in a name such as train-00000-of-00002-a09b74b3.json.gz.
 NUMBERING = r"(?<![a-z])([0-9a-f]{8,}|of|part|shard|chunk)(?![a-z])"
 SUFFIXES = r"(\.(txt|text|raw|tokens|jsonl?|ndjson|[ct]sv|parquet|arrow|feather|tar|bin|npy|gz|bz2|xz|zst))+$"
 FILLERS = {"data", "dataset", "set", "split", "examples", "samples"}  # words that say nothing of the content
 
 
 def mentioned(name: str) -> str | None:
-    """The first split that a name has a word for."""
+    """The split of the first word in the name that names one, such as "dev" or "training"."""
     words = re.findall("[a-z]+", name.lower())
     return next((SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD), None)
 
@@ -28,7 +28,7 @@ def words_of(name: str) -> tuple[str, ...]:
 
 
 def readings(path: Path) -> list[tuple[str, tuple[str, ...]]]:
-    """Each split that a folder or the file may be named for, with the other words of that name."""
+    """Each split that a part of the path mentions, together with the other words of that part."""
     found = []
     for words in map(words_of, path.parts):
         for place, word in enumerate(words):
@@ -38,10 +38,10 @@ def readings(path: Path) -> list[tuple[str, tuple[str, ...]]]:
 
 
 def by_name(files: list[Path], root: Path) -> dict[Path, str | None]:
-    """A name gives a split if it says nothing else, as train-00001.parquet and val/ do.
+    """Each file's split, if a name in its path is nothing but a split, as in train-00001.parquet or val/.
 
-    So do names that differ only in their split, such as wiki_train.txt and wiki_test.txt. A word in
-    strength_training.txt does not.
+    Names that differ only in their split count too, such as wiki_train.txt and wiki_test.txt. A name that
+    merely contains such a word, like strength_training.txt, does not count.
     """
     possible = {file: readings(file.relative_to(root)) for file in files}
     every = {reading for found in possible.values() for reading in found}
@@ -53,7 +53,7 @@ def by_name(files: list[Path], root: Path) -> dict[Path, str | None]:
 
 
 def of_files(files: list[Path], root: Path) -> dict[Path, str | None]:
-    """The split of each file of a dataset. None for one that lies beside the splits."""
+    """The split of each file of a dataset, or None for a file that is in no split."""
     named = by_name(files, root)
     unnamed = [file for file in files if not named[file]]
     training = [file for file in files if named[file] == "train"]
@@ -71,15 +71,15 @@ def of_files(files: list[Path], root: Path) -> dict[Path, str | None]:
 
 
 def of_folders(folders: list[Path]) -> dict[Path, str | None]:
-    """The split of each of these relative paths. None for one that lies beside the splits."""
+    """The split of each of these relative paths, or None for a path that is in no split."""
     named = by_name(folders, Path()) | {path: mentioned(str(path)) for path in doubtful(folders, Path())}
     return named if "train" in named.values() else {path: split or "train" for path, split in named.items()}
 
 
 def doubtful(files: list[Path], root: Path) -> tuple[Path, ...]:
-    """Those that are in no split, though their names may well be meant to hold them out.
+    """The files that are in no split, although their names suggest that they are meant to be held out.
 
-    Such are validation_set.txt, wiki_val.txt beside wiki.txt, and b_test.txt beside only a_train.txt.
+    Examples are validation_set.txt, wiki_val.txt beside wiki.txt, and b_test.txt beside only a_train.txt.
     """
     named, paths = by_name(files, root), {file: file.relative_to(root) for file in files}
     mentions = {mentioned(str(path)) for path in paths.values()}

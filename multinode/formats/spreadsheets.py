@@ -11,14 +11,14 @@ from multinode.errors import InputError
 from multinode.formats import sources, text_files
 from multinode.formats.tally import Tally
 
-ABOVE_HEADER = 30  # lines at most
+ABOVE_HEADER = 30  # the most lines that may come before the header
 NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
 QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 SEVERAL_LINES = "Rows in which a cell in quotes goes on over several lines"
 
 
 def read(file: Path, names: Collection[str], quotes: bool | None, tally: Tally) -> Iterator[Any]:
-    """Each row with its line. The header is the line that has one of the `names`."""
+    """Yield each row with its line number. The header is the line that has one of the `names`."""
     csv.field_size_limit(2**31 - 1)
     above, delimiter = find_header(file, names)
     if quotes is None and delimiter == "\t" and quotes_are_text(file, above):
@@ -63,7 +63,7 @@ def find_header(file: Path, names: Collection[str]) -> tuple[int, str]:
     head = list(itertools.islice(text_files.lines(file), ABOVE_HEADER + 1))
     is_tsv, wanted = sources.suffix(file) == ".tsv", {name.lower() for name in names}
     delimiters = "\t,;|" if is_tsv else ",;\t|"
-    if declared := re.match(r'"?sep=(.)', "".join(head[:1]), re.IGNORECASE):  # Excel's way to name it
+    if declared := re.match(r'"?sep=(.)', "".join(head[:1]), re.IGNORECASE):  # Excel's line for the delimiter
         delimiters, head[0] = declared[1], ""
 
     def cells(line: str, delimiter: str) -> list[str]:
@@ -76,7 +76,7 @@ def find_header(file: Path, names: Collection[str]) -> tuple[int, str]:
         delimiter = max(delimiters, key=line.count)
         if found := cells(line, delimiter):
             candidates.append((number, delimiter if delimiter in line or is_tsv else NO_DELIMITER))
-            # A line below one that is as wide is a row of data, whatever words it holds.
+            # If an earlier line has as many cells, this one is data, even if it holds a column's name.
             earlier = (cells(other, delimiter) for other in head[:number])
             above = max((len(other) for other in earlier if not is_title(other, found)), default=0)
             if not wanted.isdisjoint(found) and above < max(len(found), 2):
@@ -85,15 +85,15 @@ def find_header(file: Path, names: Collection[str]) -> tuple[int, str]:
 
 
 def is_title(line: list[str], below: list[str]) -> bool:
-    """Words with a number or a date, such as "Title,2024", are no header for a line that has only words."""
+    """Whether a line such as "Title,2024" is a title: it has a number, and the line below only words."""
     worded, worded_below = ([any(map(str.isalpha, cell)) for cell in cells] for cells in (line, below))
     return any(worded[:1]) and not all(worded) and all(worded_below)
 
 
 def quotes_are_text(file: Path, above: int) -> bool:
-    """Some programs put quotes around a TSV file's cells, and others write each text as it is.
+    """Whether a TSV file's quotes are part of its text, as opposed to enclosing its cells.
 
-    The second kind has all columns on every line, and may have a cell that only begins with a quote.
+    They are text if every line has all columns, and some cell begins with a quote but is not enclosed.
     """
     if not any('"' in block for block in text_files.blocks(file)):
         return False
@@ -108,7 +108,7 @@ def quotes_are_text(file: Path, above: int) -> bool:
     if tabs or not unclosed:
         return unclosed
 
-    # In a single column, any line may be the rest of the cell above it.
+    # With a single column, tabs cannot tell a new row from the next line of a quoted cell.
     reader = csv.reader(itertools.islice(text_files.lines(file), above, None), delimiter="\t", strict=True)
     try:
         joined = sum("\n" in "".join(cells) for cells in reader)

@@ -1,4 +1,4 @@
-"""The account of what became of each row and column of the data, which the plan prints."""
+"""Count what became of each row and column of the data, so that the plan can print it."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -11,11 +11,11 @@ Counted = dict[str, tuple[int, str]]  # for each sentence, how often it applies 
 @dataclass
 class Tally:
     rows: int = 0
-    skipped: Counted = field(default_factory=dict)  # by the reason
-    notes: Counted = field(default_factory=dict)  # on what was read in a way that the user should know
+    skipped: Counted = field(default_factory=dict)  # the skipped rows, by the reason
+    notes: Counted = field(default_factory=dict)  # choices in reading that the user should know of
     unused: dict[str, int] = field(default_factory=dict)  # in how many rows a column is not trained on
     counts: dict[str, int] = field(default_factory=dict)  # a task's own numbers
-    examples: Counted = field(default_factory=dict)  # for each kind of row, its first sample and that row
+    examples: Counted = field(default_factory=dict)  # each kind of row's first sample, and its place
 
     def skip(self, reason: str, place: str) -> None:
         count(self.skipped, reason, place)
@@ -41,7 +41,7 @@ class Tally:
         return [name, *(f"  {line}" for line in details)]
 
     def append_to(self, file: BinaryIO) -> None:
-        """It ends the cached file that it accounts for, so that neither can exist without the other."""
+        """Write the tally at the end of the cached file, so that neither can exist without the other."""
         size = file.write(json.dumps(asdict(self)).encode())
         file.write(size.to_bytes(8, "little"))
 

@@ -23,7 +23,7 @@ def compressed(file: Path) -> bool:
 @contextlib.contextmanager
 def unpacked(file: Path) -> Iterator[Any]:
     openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-    # Not the zstandard package, which takes a file that is cut short for a whole one.
+    # The zstandard package would read a truncated file without an error, so we use pyarrow.
     openers[".zst"] = lambda path, _: need("pyarrow", str(file)).input_stream(str(path), "zstd")
     try:
         with openers.get(file.suffix.lower(), open)(file, "rb") as opened:
@@ -43,7 +43,7 @@ def decoded(file: Path, newline: str | None = None) -> Iterator[TextIO]:
 
 
 def not_utf8(file: Path) -> InputError:
-    """Read the file again, to find the line."""
+    """The error for a file that is not UTF-8. The file is read again to find the bad line."""
     with unpacked(file) as opened:
         text = io.TextIOWrapper(opened, "utf-8-sig", "replace")
         number = next((n for n, line in enumerate(text, 1) if "\ufffd" in line or "\0" in line), 1)
@@ -63,14 +63,14 @@ def lines(file: Path) -> Iterator[str]:
 
 
 def blocks(file: Path, newline: str | None = None) -> Iterator[str]:
-    """For a file whose lines may be of any length."""
+    """The text in blocks of a fixed size, for a file whose lines may be too long to read whole."""
     with decoded(file, newline) as text:
         while block := text.read(PIECE):
             yield block
 
 
 def pieces(text: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """A file's lines in pieces, each with whether it is the last."""
+    """Join lines into pieces of about PIECE characters. Each comes with whether it is the last."""
     kept: list[str] = []
     size = 0
     for line in text:

@@ -1,4 +1,4 @@
-"""Files of tokens: raw, .npy, llm.c's and Megatron's. Each is described here, and read later."""
+"""Find the type and the size of a file of tokens: raw, .npy, llm.c's or Megatron's."""
 
 import json
 import struct
@@ -9,7 +9,7 @@ import numpy as np
 
 from multinode.errors import InputError
 
-LLM_C = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 numbers of its header
+LLM_C = {20240520: "<u2", 20240801: "<u4"}  # the tokens' type, by the header's magic number
 MEGATRON = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # by the code in the .idx file
 
 
@@ -55,7 +55,10 @@ def describe(file: Path, token_dtype: str | None) -> Shard:
 
 
 def looks_wider(head: bytes) -> bool:
-    """A vocabulary has under a million tokens, so the upper half of a wider one is below 16."""
+    """Whether tokens that are read as 16 bits seem to be wider.
+
+    A vocabulary has under a million tokens, so the upper half of a 32-bit token is always below 16.
+    """
     low, high = np.frombuffer(head, "<u2").reshape(-1, 2).max(axis=0, initial=0)
     return bool(high < 16 and low > high)
 
@@ -88,7 +91,7 @@ def describe_npy(file: Path) -> Shard:
 
 
 def write_header(file: Any, dtype: str, tokens: int) -> None:
-    """Of a .npy file. It has the same length for any count, so it can be written again at the end."""
+    """Write a .npy header. Its length is the same for any count, so it can be overwritten at the end."""
     file.seek(0)
     np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": (tokens,)})
 
@@ -102,7 +105,7 @@ def refuse_mixed(shards: list[Shard]) -> None:
 
 
 def refuse_unfinished(folder: Path, shards: list[Shard]) -> None:
-    """For all the shards under a folder."""
+    """Refuse a folder that `multinode tokenize` has not finished. `shards` are all those in the folder."""
     for plan, total in {
         shard.about["plan"]: shard.about["shards"] for shard in shards if shard.about
     }.items():

@@ -20,7 +20,7 @@ def added_first(tokenizer: Any) -> str | None:
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
-    """A Hugging Face tokenizer's ids for a text, which would take it 180 bytes per character in one call.
+    """Tokenize a long text in windows, since a Hugging Face tokenizer needs 180 bytes for each character.
 
     Each window is tokenized with a margin on both sides, so that the tokens at its edges come out the same.
     """

@@ -55,14 +55,14 @@ class Metrics:
         parts = parts_of(job)
         self.group, self.phases, self.ending = parts.group, parts.phases, parts.ending
         self.peak_flops = peak_flops(parts.hardware.info.name)
-        job.once(lambda: history.go_back_to(done))  # which also starts the ranks' clocks together
+        job.once(lambda: history.go_back_to(done))  # this also makes the ranks start their clocks together
         self.writers: list[Writer] = []
         for writer in [history, *writers]:
             self.add_writer(writer)
         self.check = check  # called with each step, its means over the ranks, and this rank's own values
-        self.names: list[str] = []  # all that any rank has added so far
+        self.names: list[str] = []  # the names of all values that any rank has added so far
         self.unread: list[tuple[int, dict[str, Tensor | float]]] = []
-        self.first_step = first_step  # an evaluation's step 0 is that of its checkpoint
+        self.first_step = first_step  # under --eval_only, steps count from that of the checkpoint
         self.latest: dict[str, float] = {}
         self.samples_so_far, self.slowest_loading, self.memory = 0, 0.0, 0.0
         self.restart()
@@ -91,7 +91,7 @@ class Metrics:
         job, unread, self.unread = self.job, self.unread, []
         job.mark("reading the loss")
         ours = [{name: float(value) for name, value in values.items()} for _, values in unread]
-        # Reductions cost a rank the same in a job of any size, which gathering everyone's values would not.
+        # We use all-reduces, since the cost of gathering every rank's values would grow with the job.
         new = [name for values in ours for name in values if name not in self.names]
         loading = self.phases.seconds_loading - self.loading_before
         self.slowest_loading, self.memory, any_new = self.group.max_over_ranks(
@@ -137,7 +137,7 @@ class Metrics:
         self.write(step, row)
 
     def write(self, step: int, row: Mapping[str, float]) -> None:
-        """A line of rank 0's own numbers, such as a validation's. An empty one is left out."""
+        """Log numbers without averaging them over the ranks, as after a validation. Skip an empty row."""
         if row:
             numbers = {k: v if isinstance(v, int) else float(v) for k, v in row.items()}
             for writer in self.writers:
@@ -145,7 +145,7 @@ class Metrics:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For validating and saving, which do not count as training time."""
+        """Keep the time spent inside, such as on validating or saving, out of the measured speed."""
         self.flush()
         began = time.perf_counter()
         yield
@@ -167,7 +167,7 @@ class Means:
                 self.sums[name] += torch.as_tensor(value).double() * weight
 
     def compute(self) -> dict[str, float]:
-        """As val_loss and so on."""
+        """The means over all ranks, under names such as val_loss."""
         ours = {name: float(total) for name, total in self.sums.items()}, self.weight
         shares = [ours] * dist.get_world_size()
         dist.all_gather_object(shares, ours)
@@ -175,5 +175,5 @@ class Means:
         names = dict.fromkeys(name for sums, _ in shares for name in sums)
         means = {f"val_{name}": sum(sums.get(name, 0.0) for sums, _ in shares) / weight for name in names}
         if self.perplexity and means:
-            means["val_perplexity"] = math.exp(min(means["val_loss"], 80))  # which still fits a float32
+            means["val_perplexity"] = math.exp(min(means["val_loss"], 80))  # exp(80) still fits a float32
         return means

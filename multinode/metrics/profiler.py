@@ -25,7 +25,7 @@ class Profiler:
         done: int,
         last: int,
     ) -> None:
-        """It writes this rank's trace to `file`. Only one rank `prints` its tables."""
+        """Each rank writes its trace to `file`. The rank for which `prints` is true prints tables too."""
         self.phases, self.steps, self.file, self.prints = phases, steps, file, prints
         self.on_gpu = device.type == "cuda"
         self.after = max(done, min(done + WARM_UP, last - TRACED))
@@ -55,7 +55,7 @@ class Profiler:
             self.switch(phase)
 
     def switch(self, phase: str | None) -> None:
-        if self.on_gpu:  # or the GPU's time would show under whichever phase waits
+        if self.on_gpu:  # otherwise the GPU's time would be counted in whichever later phase waits for it
             torch.cuda.synchronize()
         if self.current:
             name, started, label = self.current

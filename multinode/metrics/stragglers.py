@@ -1,7 +1,7 @@
 """Name a rank that stays slower than the others, which makes all of them wait at every step.
 
 A step takes equally long on all ranks, and so does a backward pass, since both wait for the slowest. So
-compute is timed in the forward passes, less the time in which they wait for sharded weights.
+compute is timed in the forward passes, without the time that they spend waiting for sharded weights.
 """
 
 import statistics
@@ -19,7 +19,7 @@ from multinode.console import say
 
 WINDOW, IN_A_ROW = 10, 3  # a rank is named when its median of 10 steps is too slow 3 times in a row
 RATIO = 1.15  # so that a rank which is 20% slower is found in spite of noise
-NEGLIGIBLE = 0.03  # of a step
+NEGLIGIBLE = 0.03  # a delay below this share of a step is ignored
 
 
 class Stragglers:
@@ -28,7 +28,7 @@ class Stragglers:
     ) -> None:
         """The forward pass of `model` is timed. Only ranks of one pipeline stage are compared."""
         self.group, self.phases, self.stage, self.stages = group, phases, stage, stages
-        self.stamps: list[tuple[int, Any]] = []  # of this step: -1 where compute begins, and 1 where it ends
+        self.stamps: list[tuple[int, Any]] = []  # this step's times: -1 marks a start, and 1 an end
         self.unread: deque[list[tuple[int, Any]]] = deque()
         self.times: dict[str, list[float]] = {"compute": [], "loading": [], "step": []}
         self.began, self.loaded, self.steps, self.timing = (

@@ -20,8 +20,8 @@ import psutil
 from multinode.console import say
 from multinode.metrics.history import History
 
-PATIENCE = 30  # seconds, to connect and again to finish
-RESTARTS = 2  # of the client; at the time limit, Slurm may send TERM twice
+PATIENCE = 30  # seconds that W&B gets to connect, and again to finish
+RESTARTS = 2  # how often the client is restarted; at the time limit, Slurm may send TERM twice
 
 
 class Wandb:
@@ -76,10 +76,10 @@ class Wandb:
         self.imported.set()
         sent, hook = wandb_parts.repair(self.folder), sys.excepthook
         run = self.start(wandb)
-        sys.excepthook = hook  # the client's own prints a traceback for any error, on top of our message
+        sys.excepthook = hook  # the client's hook would print a traceback on top of our error message
         if self.online:
             sent = run.step - 1  # the service knows best what it has
-            wandb_parts.mark_synced(self.folder)  # their steps are about to be sent from metrics.jsonl
+            wandb_parts.mark_synced(self.folder)  # the offline steps are about to be sent from metrics.jsonl
 
         # W&B takes each step once, and renumbers one that comes again, as steps do after a crash. So a step
         # that still awaits its validation is held back, if need be until the run is resumed.
@@ -97,10 +97,10 @@ class Wandb:
 
     def new_rows(self) -> Iterator[dict[str, Any]]:
         yield from iter(self.rows.get, None)
-        self.rows.put(None)  # should the client die now, the next one must come to the end too
+        self.rows.put(None)  # if the client dies now, its replacement must see the end of the rows too
 
     def end_client(self) -> None:
-        """Left to its exit handler, a client that has lost its process would print a traceback."""
+        """Shut the client down now. If its process has died, its exit handler would print a traceback."""
         with contextlib.suppress(Exception, SystemExit):
             sys.modules["wandb"].teardown()
         with contextlib.suppress(psutil.Error):  # the process may still be writing its file
@@ -130,7 +130,7 @@ class Wandb:
 
     def sync_command(self) -> str:
         folder = shlex.quote(str(self.folder / "wandb"))
-        # Without that option, wandb skips a run that began online.
+        # Without --include-online, `wandb sync` skips a run that began online.
         return (
             f"wandb sync --include-online {folder}/run-*"
             if self.online
@@ -152,7 +152,7 @@ def why_offline(mode: str) -> str | None:
     try:
         urllib.request.urlopen(url, timeout=5).close()
     except urllib.error.HTTPError:
-        pass  # any answer shows a network
+        pass  # even an error from the server shows that it can be reached
     except OSError:
         return f"cannot reach {url}"
     return None

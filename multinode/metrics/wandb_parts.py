@@ -2,7 +2,7 @@
 
 The client buffers what it writes. When a job is killed, its file lacks the last steps and ends in the middle
 of a record, and `wandb sync` then uploads none of the later files. The client has no public call that reads
-or repairs one, so this module alone knows their format. tests/jobs/test_tracking.py holds it to the real one.
+or repairs one, so only this module knows the format. tests/jobs/test_tracking.py checks it on real files.
 """
 
 import shutil
@@ -45,7 +45,7 @@ def repair(run: Path) -> int:
             begun |= record.HasField("run")
             if record.HasField("history"):
                 last_step = max(last_step, record.history.step.num)
-        if not begun:  # nothing had left the buffer
+        if not begun:  # the job was killed before the client had written the run's first record
             shutil.rmtree(file.parent)
         elif length < file.stat().st_size:
             with file.open("r+b") as stream:

@@ -1,4 +1,4 @@
-"""From the summed gradient to one that the optimizer may take."""
+"""Unscale and clip the accumulated gradient before the optimizer's step."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from multinode.optim.scaler import Scaler
 def clip(
     model: nn.Module, max_norm: float, scaler: Scaler, norm_of: Callable[[], Tensor] | None = None
 ) -> Tensor:
-    """clip_grad_norm_(), for a model that may lie on several meshes. Returns the norm before clipping.
+    """Like clip_grad_norm_(), but the weights may be on several device meshes. Returns the unclipped norm.
 
     Under fp16 or --skip_bad_steps, it also unscales the gradient, and drops one that is not finite.
     """

@@ -1,7 +1,7 @@
 """Muon: a matrix moves along its momentum, orthogonalized. It also runs AdamW for the other parameters.
 
 torch.optim.Muon always orthogonalizes in bf16, which in an fp32 run would make the curve depend on the number
-of ranks. And it repeats that work on every rank, where here each matrix is given to one.
+of ranks. It also repeats that work on every rank, whereas here each matrix goes to just one rank.
 """
 
 import math
@@ -23,7 +23,7 @@ class Muon(torch.optim.Optimizer):
     """Groups with "muon": True get Muon, with the first beta as its momentum, and the others AdamW.
 
     `dtype` is that of the orthogonalization. `replicated` says that all ranks hold the same whole weights and
-    gradients, and can share the work. FSDP's weights say so themselves.
+    gradients, and can share the work. Under FSDP, each weight's device mesh gives that information.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
-            loss = closure() if closure else None  # Lightning's last backward pass
+            loss = closure() if closure else None  # Lightning runs the step's last backward pass here
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             (self.muon_step if group["muon"] else self.adamw_step)(weights, group)
@@ -54,10 +54,10 @@ class Muon(torch.optim.Optimizer):
             return
         shards, replicas = process_groups(weights[0], group["replicated"])
         for batch in of_one_shape(weights, size(shards) * size(replicas)):
-            rows, columns = batch[0].size(0), math.prod(batch[0].shape[1:])  # a convolution's are flattened
+            rows, columns = batch[0].size(0), math.prod(batch[0].shape[1:])  # kernels become matrices
             updates = torch.stack([self.nesterov(weight, group).flatten(1) for weight in batch])
             orthogonalize_once(updates, rows, shards, replicas)
-            # At this scale an update is as large as a typical one of AdamW, so the same rates suit both.
+            # This scale makes an update as large as a typical one of AdamW, so one learning rate suits both.
             rate = group["lr"] * 0.2 * math.sqrt(max(rows, columns))
             for weight, update in zip(map(local, batch), updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
@@ -107,18 +107,18 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 def orthogonalize_once(
     updates: Tensor, rows: int, shards: ProcessGroup | None, replicas: ProcessGroup | None
 ) -> None:
-    """In place. Each replica takes some of the matrices, and sends the results to the others."""
+    """Orthogonalize in place. Each replica does some of the matrices, and broadcasts its results."""
     parts = updates.tensor_split(size(replicas))
     ours = parts[replicas.rank() if replicas else 0]
     if len(ours):
         ours.copy_(orthogonalize_shards(ours, rows, shards) if shards else orthogonalize(ours))
     if replicas:
-        for owner, part in enumerate(parts[: len(updates)]):  # any further ones are empty
+        for owner, part in enumerate(parts[: len(updates)]):  # the parts after these are empty
             dist.broadcast(part, group=replicas, group_src=owner)
 
 
 def orthogonalize_shards(updates: Tensor, rows: int, shards: ProcessGroup) -> Tensor:
-    """Trade some rows of every matrix for all `rows` of some matrices, orthogonalize, and trade back."""
+    """Exchange shards so that each rank has some whole matrices, orthogonalize them, and exchange back."""
     ranks, (_, own_rows, columns) = shards.size(), updates.shape
     counts = [len(part) for part in updates.tensor_split(ranks)]  # of the matrices that each rank gets
     count, height = counts[shards.rank()], math.ceil(rows / ranks)
@@ -134,7 +134,7 @@ def orthogonalize_shards(updates: Tensor, rows: int, shards: ProcessGroup) -> Te
 
 
 def of_one_shape(weights: list[Tensor], ranks: int) -> Iterator[list[Tensor]]:
-    """Batches of weights. They are the same on all ranks, since a DTensor has the whole weight's shape."""
+    """Batches of weights of one shape. All ranks get the same, since a DTensor's shape is the global one."""
     for shape in dict.fromkeys(weight.shape for weight in weights):
         alike = [weight for weight in weights if weight.shape == shape]
         count = ranks * max(1, AT_ONCE // shape.numel())

@@ -1,4 +1,4 @@
-"""The norm of a gradient whose tensors lie on two meshes, as under tensor parallel. torch refuses those."""
+"""The gradient's norm across several device meshes, as under tensor parallel, which torch cannot compute."""
 
 from collections.abc import Iterable
 from typing import Any

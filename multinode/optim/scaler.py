@@ -28,7 +28,10 @@ class Scaler:
         self.overflows: set[int] = set()  # the steps that were skipped only because the scale was too large
 
     def scale(self, loss: Tensor) -> Tensor:
-        """Small gradients would round to zero in fp16. A loss that is not finite spoils its gradient."""
+        """Multiply the loss by the loss scale, since small gradients would round to zero in fp16.
+
+        The term 0 * loss turns the gradient into NaN if the loss is not finite, so that the step is skipped.
+        """
         return loss * (self.loss_scale + 0 * loss.detach()) if self.active else loss
 
     def unscale(self, model: nn.Module) -> None:
@@ -52,7 +55,7 @@ class Scaler:
             nn.Module.zero_grad(model)
 
     def values(self) -> dict[str, float]:
-        """For a line of metrics."""
+        """The loss scale and the count of skipped steps, for a line of metrics."""
         values = {"loss_scale": self.loss_scale} if self.fp16 else {}
         return values | ({"skipped": self.skipped} if self.active else {})
 

@@ -23,7 +23,7 @@ def parallelize(net: Any, layout: Layout) -> None:
     for module in net.modules():
         if hasattr(module, "attend"):
             module.attend = functools.partial(attend_to_all_positions, module.attend, group)
-    if isinstance(getattr(net, "positions", None), nn.Embedding):  # Llama counts them inside attend()
+    if isinstance(getattr(net, "positions", None), nn.Embedding):  # Llama adds positions in attend()
         part = group.rank()
         net.positions.register_forward_pre_hook(lambda _, inputs: inputs[0] + part * len(inputs[0]))
 
@@ -31,7 +31,7 @@ def parallelize(net: Any, layout: Layout) -> None:
 def attend_to_all_positions(
     attend: Callable[..., Tensor], group: Any, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    if k.size(HEADS) % group.size():  # too few heads of keys and values to go round
+    if k.size(HEADS) % group.size():  # there are too few key and value heads to divide among the ranks
         k, v = (shared.repeat_interleave(q.size(HEADS) // k.size(HEADS), HEADS) for shared in (k, v))
     mixed = attend(*(exchange(part, group, split=HEADS, join=POSITIONS) for part in (q, k, v)))
     return exchange(mixed, group, split=POSITIONS, join=HEADS)
@@ -43,7 +43,7 @@ def exchange(x: Tensor, group: Any, split: int, join: int) -> Tensor:
 
 
 class AllToAll(torch.autograd.Function):
-    """Slice i goes to rank i. Done twice it changes nothing, so it is its own gradient."""
+    """Send slice i to rank i. The exchange is its own inverse, so the backward pass repeats it."""
 
     @staticmethod
     def forward(context: Any, slices: Tensor, group: Any) -> Tensor:

@@ -24,7 +24,10 @@ class Unfit(Exception):
 
 
 class Watching(TorchFunctionMode):
-    """Some calls would not show in a trial's result. Prodigy's sums, for one, take effect only much later."""
+    """Refuses the calls that do not work on shards, such as a sum over a tensor's elements.
+
+    The trial's result would not reveal all of them. Prodigy's sums, for one, take effect only much later.
+    """
 
     def __init__(self, flat: bool) -> None:
         super().__init__()
@@ -48,7 +51,7 @@ def largest(value: Any) -> int:
 
 
 def problem(optimizer: Optimizer, flat: bool) -> str | None:
-    """Why it cannot be given slices of weights, if it cannot. ZeRO's slices are `flat` vectors."""
+    """Why the optimizer cannot work on slices of weights, or None. ZeRO's slices are `flat` vectors."""
 
     def corner(tensor: Tensor) -> Tensor:
         part = tensor[tuple(slice((side + 1) // 2) for side in tensor.shape)]
@@ -97,7 +100,7 @@ def trial(
 
 
 def made_up_shapes(optimizer: Optimizer) -> dict[Tensor, tuple[int, ...]]:
-    """A model may have thousands of weights, so in each group only the first of a shape is made large."""
+    """Shapes for the trial's weights. To save time, only the first of each shape in a group is large."""
     shapes = {}
     for group in optimizer.param_groups:
         seen = set()
@@ -121,8 +124,8 @@ def copy_onto(optimizer: Optimizer, weights: dict[Tensor, Tensor], keep_state: b
             elementwise = isinstance(value, Tensor) and value.dim() and value.shape == real.shape
             state[weight][name] = torch.ones_like(weight) if elementwise else copy.deepcopy(value)
     for name, value in vars(optimizer).items():
-        if name.endswith("_hooks"):  # they are meant for the real steps
+        if name.endswith("_hooks"):  # the hooks are meant only for the real steps
             setattr(copied, name, OrderedDict())
-        elif name != "step":  # a scheduler's wrapper, which would step the original
+        elif name != "step":  # a scheduler wraps step(), and its wrapper would step the original optimizer
             setattr(copied, name, copy.deepcopy(value, replacements))
     return copied

@@ -20,7 +20,7 @@ class Engine(Protocol):
     state: State  # for Checkpoints
 
     def sync(self, last: bool) -> AbstractContextManager[object]:
-        """Goes around a forward and backward pass. Gradients need be exchanged only in a step's last."""
+        """Wrap a forward and backward pass. Gradients need to be exchanged only in a step's last pass."""
 
     def backward(self, loss: Tensor) -> None: ...
 
@@ -30,9 +30,9 @@ class Engine(Protocol):
 
 def need_elementwise(optimizer: Optimizer, strategy: str) -> Optimizer:
     """Refuse an optimizer that needs whole weights, for a strategy that gives it a slice of each."""
-    if type(optimizer) is torch.optim.AdamW:  # the default need not be tried in every job
+    if type(optimizer) is torch.optim.AdamW:  # the default is known to work, so it needs no trial
         return optimizer
-    if isinstance(optimizer, Muon) and strategy == "fsdp":  # ours gathers each matrix on one rank
+    if isinstance(optimizer, Muon) and strategy == "fsdp":  # our Muon gathers each matrix itself
         return optimizer
     if problem := elementwise.problem(optimizer, flat=strategy == "deepspeed"):
         raise InputError(

@@ -10,7 +10,7 @@ import numpy as np
 class Layout:
     """Neighbouring ranks share the axis with the most traffic: tensor, then context, data and pipeline."""
 
-    nodes: tuple[tuple[int, ...], ...]  # the ranks of each
+    nodes: tuple[tuple[int, ...], ...]  # the ranks of each node
     tensor: int = 1
     pipeline: int = 1
     context: int = 1
@@ -31,7 +31,7 @@ class Layout:
 
     @property
     def shard(self) -> int:
-        """Among how many ranks FSDP shards a weight. Those of a context group hold the same weights too."""
+        """How many ranks FSDP shards a weight over. Context parallel ranks count, like data ranks."""
         copies = self.data * self.context
         return {"none": 1, "node": math.gcd(copies, len(self.nodes[0]) // self.tensor), "all": copies}[
             self.sharding

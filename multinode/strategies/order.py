@@ -22,21 +22,21 @@ from multinode.errors import InputError
 from multinode.strategies.layout import Layout
 from multinode.tasks import batchnorm
 
-STALLED = 2.0  # seconds without a new layer, after which a rank looks at another rank's list
+STALLED = 2.0  # seconds without reaching a layer, after which a rank compares its list with a neighbour's
 
 
 class LayerOrder:
     def __init__(self, job: Job) -> None:
         self.job, self.ending, self.fail = job, parts_of(job).ending, parts_of(job).watchdog.fail
-        self.reached: list[str] = []  # since the last comparison
+        self.reached: list[str] = []  # the layers that this rank has run since the last comparison
         self.compared = 0  # how many comparisons there have been
-        self.group: Any = None  # of the data ranks, if their order matters
+        self.group: Any = None  # the process group of the data ranks, or None if nothing is checked
 
     def watch(self, net: nn.Module, layout: Layout, gradients: bool, norms: bool, may_branch: bool) -> None:
         """Call this once the model is sharded, on all ranks.
 
-        `gradients` says that each is sent as soon as it is ready, and `norms` that BatchNorm is synchronized.
-        Ranks that `may_branch` are expected to differ, so they compare before each layer.
+        `gradients` says that each gradient is sent as soon as it is ready, and `norms` that BatchNorm is
+        synchronized. With `may_branch`, the ranks are likely to differ, so they compare before each layer.
         """
         synchronized = set(batchnorm.layers(net).values()) if norms else set()
         if layout.data == 1 or not (gradients or synchronized):
@@ -66,7 +66,10 @@ class LayerOrder:
         threading.Thread(target=self.compare_when_stalled, args=[finished], daemon=True).start()
 
     def compare(self) -> None:
-        """Call this on all ranks, before a step is saved or a validation counts. It waits for no GPU."""
+        """Raise an error if the ranks have run different layers. This never waits for the GPU.
+
+        Call it on all ranks, before a checkpoint is saved or the result of a validation is used.
+        """
         if self.group is None:
             return
         checksum = zlib.crc32("\n".join(self.reached).encode())
@@ -106,7 +109,7 @@ class LayerOrder:
 
 
 def gathers_weights(layer: nn.Module) -> bool:
-    """ZeRO-3 gathers each layer's own weights, but all those of a "leaf module" at once, in any order."""
+    """Whether running the layer gathers weights. ZeRO-3 gathers all those of a "leaf module" at once."""
     leaves = {getattr(weight, "ds_z3_leaf_module", None) for weight in layer.parameters()}
     own = [weight for weight in layer.parameters(recurse=False) if hasattr(weight, "ds_id")]
     return isinstance(layer, FSDPModule) or layer in leaves or (bool(own) and None in leaves)

@@ -25,7 +25,7 @@ from multinode.strategies.layout import Layout
 
 
 def divide(modules: list[nn.Module], blocks: list[nn.Module], stages: int) -> list[list[nn.Module]]:
-    """Equally many blocks each. The first stages take those left over, since the last has the loss."""
+    """Give each stage equally many blocks. Extra ones go to the first stages, since the last has the loss."""
     places = [place for place, module in enumerate(modules) if module in blocks]
     starts = [0, *(share[0] for share in np.array_split(places, stages)[1:]), len(modules)]
     return [modules[start:end] for start, end in itertools.pairwise(starts)]
@@ -104,14 +104,15 @@ class Stage(nn.Module):
         return loss
 
     def forward_batch(self, forward_one_chunk: Callable[..., Any], number: int, *args: Any, **kw: Any) -> Any:
-        self.number = number  # as a tensor, reading it would wait for the GPU
+        self.number = number  # passed as a tensor, the number could not be read without waiting for the GPU
         try:
             return forward_one_chunk(number, *args, **kw)
         except RuntimeError as error:  # torch wraps the model's error, which would hide its kind and its line
             raise error.__cause__ or error from None
 
     def __call__(self, x: Any, validate: bool = False) -> Any:
-        return super().__call__(SimpleNamespace(batch=x) if validate else x, validate)  # see TaskModule's
+        # FSDP would rebuild the batch's containers, so the batch is hidden in an object, as in TaskModule.
+        return super().__call__(SimpleNamespace(batch=x) if validate else x, validate)
 
     def forward(self, x: Any, validate: bool = False) -> Any:
         if validate:
@@ -138,7 +139,10 @@ class Stage(nn.Module):
             return self.model.checked(task.pipeline_loss(x, batch)) if self.index == self.stages - 1 else x
 
     def validate(self, batch: Any) -> dict[str, Tensor]:
-        """The last batch may be smaller, which the schedule cannot take. So each is sent with its shape."""
+        """Validate one batch without the schedule, which cannot take a last batch that is smaller.
+
+        A stage therefore sends the shape of its output to the next stage, before the output itself.
+        """
         x, about = None, [None]
         if self.index > 0:
             dist.recv_object_list(about, self.ranks[self.index - 1], self.on_cpus)
@@ -152,7 +156,7 @@ class Stage(nn.Module):
         return {}
 
     def total_norm(self) -> Tensor:
-        """Of the whole model's gradient, in which a tied weight counts once."""
+        """The norm of the whole model's gradient, in which a tied weight counts once."""
         own = [
             w
             for name, w in self.model.net.named_parameters()

@@ -12,7 +12,7 @@ from multinode.strategies.layout import Layout
 
 
 def blocks(model: Any, layout: Layout, mesh: DeviceMesh, device: torch.device) -> Iterator[nn.Module]:
-    """Of a TaskModule or a pipeline's stage. They come one by one, so no rank holds the whole model."""
+    """Yield the blocks of a TaskModule or a Stage one by one, so that no rank holds the whole model."""
     whole = model.model if isinstance(model, pipeline.Stage) else model
     if layout.context > 1:
         context.parallelize(whole.net, layout)

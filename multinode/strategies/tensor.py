@@ -29,7 +29,7 @@ Plan = dict[nn.Module, ParallelStyle]
 
 
 class StackedQKV(ParallelStyle):
-    """For one matrix with the rows of q, then k, then v. ColwiseParallel would give rank 0 only queries.
+    """Split a matrix that stacks q, k and v by its heads. ColwiseParallel would give rank 0 only queries.
 
     The weight stays in the checkpoint's layout. A pass gathers it, and takes this rank's heads of all three.
     """
@@ -59,8 +59,8 @@ STYLES = {
     "rowwise": RowwiseParallel,
     "stacked_qkv": StackedQKV,
     "embedding": functools.partial(RowwiseParallel, input_layouts=Replicate()),
-    "logits": functools.partial(ColwiseParallel, use_local_output=False),  # they stay sharded for the loss
-    # The rest are names from the plans of transformers. The last is for a norm of each head.
+    "logits": functools.partial(ColwiseParallel, use_local_output=False),  # the loss takes sharded logits
+    # The other names come from transformers' plans. The last one is for a norm that acts on each head.
     **dict.fromkeys(
         ["colwise_gather_output", "colwise_rep"],
         functools.partial(ColwiseParallel, output_layouts=Replicate()),
@@ -91,7 +91,7 @@ def resolve(net: nn.Module, patterns: Mapping[str, ParallelStyle | str]) -> Plan
 
 
 def split_sizes(net: nn.Module, plan: Plan) -> dict[str, int]:
-    """The features that travel between two layers as plain slices, which must therefore be equal."""
+    """The output sizes that must divide evenly, since they reach the next layer as plain slices."""
     return {
         f"the outputs of {name}": module.out_features
         for name, module in net.named_modules()
@@ -110,7 +110,8 @@ def parallelize(block: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
         if (style := plan.pop(module, None)) and list(module.parameters()):  # another stage may hold them
             # Every rank has made the same weights, so none has to send them.
             parallelize_module(module, mesh, style, src_data_rank=None)
-    for tied in (places for places in owners.values() if len(places) > 1):  # that call has untied them
+    # parallelize_module() has untied the tied weights, so we tie them again.
+    for tied in (places for places in owners.values() if len(places) > 1):
         weights = [getattr(*place) for place in tied]
         if len({getattr(weight, "placements", None) for weight in weights}) > 1:
             raise InputError("the plan for --tensor_parallel must shard the layers of a tied weight alike")
@@ -121,6 +122,9 @@ def parallelize(block: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
 
 @functools.cache
 def keep_logits_sharded() -> contextlib.ExitStack:
-    """Without loss_parallel(), cross_entropy() would gather the logits. Backward passes need it too."""
+    """Enter loss_parallel() and never leave it, since the backward passes need it too.
+
+    Without it, cross_entropy() would gather the logits.
+    """
     (stack := contextlib.ExitStack()).enter_context(loss_parallel())
     return stack

@@ -76,7 +76,7 @@ class Task:
         raise NotImplementedError
 
     def flops_per_token(self, parameters: int) -> float | None:
-        """Forward and backward together, for MFU."""
+        """The FLOPs of the forward and the backward pass together, from which MFU is computed."""
         return None
 
     def describe(self, model: Any, dry_run: bool) -> list[str]:
@@ -99,7 +99,7 @@ class Task:
         raise NotImplementedError
 
     def dataset_to_predict(self, data: Path) -> Any:
-        """All samples at its --data. If the dataset has an attribute `ids`, those name the rows."""
+        """The samples at the --data of `multinode predict`. An attribute `ids`, if any, names the rows."""
         raise NotImplementedError
 
     @classmethod

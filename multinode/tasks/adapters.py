@@ -1,4 +1,4 @@
-"""Models with peft's adapters, whose frozen base need not be saved, nor be held in fp32."""
+"""Models with peft's adapters, whose frozen base model does not have to be saved or kept in fp32."""
 
 import zlib
 from typing import Any
@@ -12,7 +12,7 @@ def has_adapters(net: nn.Module) -> bool:
 
 
 def cast_frozen(net: nn.Module, dtype: torch.dtype | None) -> None:
-    """Autocast would round the base's matrices in every pass, so under bf16 they are kept rounded."""
+    """Store a base model's frozen matrices in `dtype`, since autocast would round them in every pass."""
     dtype = dtype if has_adapters(net) else None
     for weight in net.parameters():
         if not weight.requires_grad and weight.is_floating_point():
@@ -20,7 +20,7 @@ def cast_frozen(net: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 def checksum(weight: Tensor) -> int:
-    """Of a sample of a frozen weight, the same in fp32 and in bf16. It tells one base from another."""
+    """A checksum of part of a frozen weight, to tell base models apart. It is equal in fp32 and bf16."""
     values = weight.detach().flatten()
     return zlib.crc32(values[:: max(1, len(values) // 1024)].bfloat16().float().cpu().numpy().tobytes())
 

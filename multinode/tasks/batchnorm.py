@@ -32,7 +32,7 @@ def layers(net: nn.Module) -> dict[str, nn.Module]:
 
 
 def refuse_torchs_own(net: nn.Module) -> None:
-    """For CPUs, and for a split model, whose data ranks are not all ranks."""
+    """Refuse torch's SyncBatchNorm, which works neither on CPUs nor in a model that is split over ranks."""
     for name, layer in layers(net).items():
         if isinstance(layer, nn.SyncBatchNorm):
             raise InputError(
@@ -43,7 +43,7 @@ def refuse_torchs_own(net: nn.Module) -> None:
 
 def synchronize(net: nn.Module, group: Any, may_branch: bool) -> None:
     """`group` has the data ranks. With `may_branch`, they may run different parts of the model."""
-    # DDP then sends its gradients at other moments on each rank, so they need to be in another group.
+    # Ranks that branch send DDP's gradients at different moments, so BatchNorm needs a separate group.
     group = dist.new_group() if may_branch else group
 
     @torch.compiler.disable
@@ -94,7 +94,7 @@ def statistics(x: Tensor, group: Any) -> tuple[Tensor, ...]:
     """The count, the mean and the variance of each channel, over ranks that may have unequal counts."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     mean, var = x.new_zeros((2, x.size(1)), dtype=dtype)
-    if x.numel():  # given fp32 tensors to update, it answers in fp32 for a bf16 input too
+    if x.numel():  # with fp32 statistics passed in, the call returns fp32 even for a bf16 input
         mean, var = torch.batch_norm_update_stats(x, mean, var, 0.0)
     # In fp32, a small variance would be lost beside the square of a large mean.
     sums = torch.stack([torch.ones_like(mean), mean, var]).double()
@@ -106,7 +106,7 @@ def statistics(x: Tensor, group: Any) -> tuple[Tensor, ...]:
 
 
 class Normalize(torch.autograd.Function):
-    """Its backward pass takes into account that the mean and the variance depend on every rank's x."""
+    """Normalize x. The backward pass accounts for the mean and variance depending on every rank's x."""
 
     @staticmethod
     def forward(
@@ -130,7 +130,7 @@ class Normalize(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise InputError(f"the loss has a gradient of BatchNorm in it, as with create_graph. {WAY_OUT}")
         x, count, mean, var, inverse_std, scale = context.saved_tensors
-        # These are over this rank's samples, since the strategy averages them as it does any gradient.
+        # The weight's and bias's gradients cover only this rank's samples; the strategy averages them.
         if x.numel():
             _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
                 gradient, x, scale, None, None, mean, inverse_std, True, context.eps, [False, True, True]
@@ -152,7 +152,7 @@ def update_once(block: nn.Module) -> None:
     tracker = ModuleTracker()
 
     def forward(layer: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not tracker.is_bw:  # a compiled graph updates them once
+        if torch.compiler.is_compiling() or not tracker.is_bw:  # a compiled graph updates the buffers once
             return own(*args, **kwargs)
         buffers = dict(layer.named_buffers(recurse=False))
         try:

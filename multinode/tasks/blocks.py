@@ -13,7 +13,7 @@ def in_module_lists(model: nn.Module) -> list[nn.Module]:
 
 
 def in_stages(model: nn.Module) -> list[nn.Module]:
-    """The blocks of a vision model, such as a ResNet's bottlenecks. Those lie in lists within lists."""
+    """The blocks of a vision model, such as a ResNet's bottlenecks, which are in nested lists."""
     children, found = list(model.children()), []
     # timm's RegNet keeps a stage's blocks as plain attributes.
     is_list = isinstance(model, nn.Sequential | nn.ModuleList) or type(model).__name__ == "RegStage"
@@ -21,7 +21,7 @@ def in_stages(model: nn.Module) -> list[nn.Module]:
         inner = in_stages(child)
         has_own_forward = type(child).forward not in (nn.Module.forward, nn.Sequential.forward)
         is_block = is_list and has_own_forward and any(map(size, child.children()))
-        # A stage has most of its weights in blocks of its own.
+        # A child with most of its weights in inner blocks is a stage, so we take those blocks instead.
         found += [child] if is_block and 2 * sum(map(size, inner)) <= size(child) else inner
     return found
 
@@ -31,6 +31,6 @@ def size(module: nn.Module) -> int:
 
 
 def are_alike(blocks: list[nn.Module]) -> bool:
-    """Whether a few compiled graphs serve them all."""
+    """Whether the blocks are so alike that a few compiled graphs serve them all."""
     kinds = {(type(block), *(weight.shape for weight in block.parameters())) for block in blocks}
     return len(kinds) <= MOST_KINDS

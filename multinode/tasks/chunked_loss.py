@@ -17,7 +17,11 @@ LEAST_VOCABULARY = 4096
 
 
 def can_chunk(head: Any, device: torch.device) -> bool:
-    """Tensor parallel shards the logits instead. In fp16, these gradients would miss the loss scale."""
+    """Whether the loss of this output layer can be computed in chunks.
+
+    Tensor parallel shards the logits instead. Under fp16, the gradients would be computed before the loss is
+    scaled, and the small ones would round to zero.
+    """
     fp16 = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
     plain = type(head) is nn.Linear and head.bias is None and not isinstance(head.weight, DTensor)
     return plain and head.out_features >= LEAST_VOCABULARY and not fp16
@@ -29,7 +33,7 @@ def chunked_loss(
 ) -> Tensor:
     """Run the model with an output layer that returns the mean loss, over all positions or over `rows`.
 
-    It has to happen inside that layer, because under ZeRO-3 the weight exists only there.
+    The loss is computed inside that layer's forward(), because under ZeRO-3 the weight exists only there.
     """
 
     @torch.compiler.disable(recursive=False)
@@ -47,7 +51,7 @@ def chunked_loss(
 
 
 class LinearCrossEntropy(torch.autograd.Function):
-    """torch has its own from version 2.13, and we also run on 2.11."""
+    """torch has such a function from version 2.13 on, but we also support 2.11."""
 
     @staticmethod
     @torch.compiler.disable(recursive=False)
@@ -65,7 +69,7 @@ class LinearCrossEntropy(torch.autograd.Function):
                 weight_gradient.addmm_(gradient.T, inputs)
             elif weight_gradient is not None:  # summed in fp32, which keeps the small parts
                 weight_gradient += gradient.T @ inputs
-            del gradient  # or it would live beside the next chunk's logits
+            del gradient  # otherwise it would stay in memory beside the next chunk's logits
         context.gradients = x_gradients, weight_gradient
         return total / len(x)
 

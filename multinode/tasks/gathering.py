@@ -23,7 +23,7 @@ class Gathering:
     def gather(self, rows: Tensor) -> Tensor:
         if self.group is None:
             return rows
-        if self.padding is None:  # in training, all ranks have equally many
+        if self.padding is None:  # in training, every rank has the same number of rows
             return AllGather.apply(rows, self.group)
         shares: list[Any] = [None] * self.group.size()
         dist.all_gather_object(shares, (rows[:0] if self.padding else rows).cpu(), self.group)

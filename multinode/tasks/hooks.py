@@ -24,11 +24,11 @@ class PipelineParallel:
     """Allows --pipeline_parallel. These methods then take the place of loss()."""
 
     def pipeline_modules(self, model: Any) -> list[nn.Module]:
-        """The model as a chain of modules. Each is called with the one tensor that the last returned."""
+        """The model as a chain of modules. Each takes the one tensor that the one before it returned."""
         raise NotImplementedError
 
     def pipeline_input(self, batch: Any) -> Any:
-        """What the first of them is called with."""
+        """The input of the first of the pipeline_modules()."""
         raise NotImplementedError
 
     def pipeline_loss(self, output: Any, batch: Any) -> Tensor:
@@ -55,14 +55,14 @@ class ExactMetrics:
         raise NotImplementedError
 
     def predictions(self, model: Any, batch: Any) -> tuple[Any, ...]:
-        """The arguments of their update(), such as the logits and the labels."""
+        """The arguments for each metric's update(), such as the logits and the labels."""
         raise NotImplementedError
 
 
 class GlobalBatch:
     """For a contrastive loss, or any that compares the samples of a batch. It rules out accumulation."""
 
-    gathering: Any = None  # without a run, there is only this process
+    gathering: Any = None  # None outside a training run, where there is nothing to gather
 
     def gather_with(self, gathering: Any) -> None:
         self.gathering = gathering
@@ -72,7 +72,7 @@ class GlobalBatch:
         return self.gathering.gather(rows) if self.gathering else rows
 
 
-logged: dict[str, Any] = {}  # by the forward pass that is under way
+logged: dict[str, Any] = {}  # what the current forward pass has given to log()
 
 
 def log(**values: Tensor | float) -> None:

@@ -18,7 +18,8 @@ from multinode.errors import InputError, JobError
 from multinode.files import as_started
 from multinode.tasks import Task, defines
 
-BUILT_IN = {"gpt": "numpy", "images": "pillow scikit-learn", "hf": "transformers"}  # and what they need
+# Each built-in task is listed with the packages that it needs.
+BUILT_IN = {"gpt": "numpy", "images": "pillow scikit-learn", "hf": "transformers"}
 
 
 def locate(task: str) -> str:
@@ -55,7 +56,10 @@ def load(task: str) -> type[Task]:
 
 
 def overridden(task: Task, method: str, than: str | None = None) -> bool:
-    """Whether a user's class has the method. With `than`, it must be newer than that method."""
+    """Whether the method comes from a user's class, and not from one of ours.
+
+    With `than`, that class must also be a subclass of the class that defines the method named `than`.
+    """
     owners = [
         next(base for base in type(task).__mro__ if name in vars(base)) for name in (method, than) if name
     ]
@@ -72,7 +76,7 @@ def where(thing: type | object) -> str:
 def blame(task: type[Task] | Path) -> Iterator[None]:
     """Report a mistake at the innermost line that is in the task's folder.
 
-    A fault of the machine is no mistake. It passes as it is, since a restart may cure it.
+    A fault of the machine, such as a lost GPU, is raised unchanged, since a restart may cure it.
     """
     try:
         yield

@@ -30,8 +30,8 @@ TAKEN = {"step", "loss", "grad_norm", "lr", "samples", "tokens", "skipped", "los
 class TaskModule(nn.Module):
     """Called with a batch, it returns the loss. The task's own model is `.net`."""
 
-    wrapped_child = "net"  # checkpoints have the names of the task's own model
-    keeps_names = True  # exactly as its state_dict() gives them, with any wrapper that is inside it
+    wrapped_child = "net"  # checkpoints use the parameter names of the task's own model
+    keeps_names = True  # the names stay as net.state_dict() gives them, even with a wrapper inside it
 
     def __init__(
         self,
@@ -44,25 +44,26 @@ class TaskModule(nn.Module):
         compile_whole: bool = False,
     ) -> None:
         super().__init__()
-        self.logged_passes = deque[dict[str, Any]](maxlen=4096)  # what multinode.log() was given in each
+        self.logged_passes = deque[dict[str, Any]](maxlen=4096)  # multinode.log()'s values for each pass
         self.task, self.net, self.seed, self.precision = task, net, seed, precision
-        self.device_type: str | None = None  # known once it has its weights
-        self.base_checksum = 0  # of the frozen weights, also known by then
+        self.device_type: str | None = None  # set once the model has its weights
+        self.base_checksum = 0  # the frozen weights' checksum, set at the same time
         with blame(type(task)):
             self.blocks = list(task.blocks(net))
         self.refuse_unused = UnusedCheck(task, net)
-        # Among several ranks, a parameter that is first left out after hours would still hang the job.
+        # With several ranks we check every pass, since a parameter that is first left out after hours of
+        # training would still hang the job.
         self.passes_to_check = math.inf if dist.is_initialized() and dist.get_world_size() > 1 else 4
         if activation_checkpointing and not self.blocks:
             raise InputError("--activation_checkpointing found no blocks: give the task a blocks() method")
         if activation_checkpointing:
             for block in self.blocks[::activation_checkpointing]:
                 batchnorm.update_once(block)
-                # In place, since a wrapper would rename the parameters.
+                # We replace forward() in place, since a wrapper module would rename the parameters.
                 block.forward = recomputed(block.forward)
         # Equal blocks share one compiled graph, and FSDP's communication runs between them. Without
-        # disable(), compiling the loss would trace through all of them again.
-        # Blocks of many shapes, as a ResNet's are, would need too many graphs. A split model has no choice.
+        # disable(), compiling the loss would trace through all of them again. Blocks of many shapes, as in a
+        # ResNet, would need too many graphs, but a model that may be split must be compiled by block.
         by_block = are_alike(self.blocks) or isinstance(task, hooks.TensorParallel | hooks.PipelineParallel)
         if compile and not compile_whole and by_block and len(self.blocks) > 1:
             for block in self.blocks:
@@ -71,7 +72,7 @@ class TaskModule(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """What it computes in, if that is not the weights' fp32."""
+        """The dtype that autocast computes in, or None under fp32."""
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
@@ -81,7 +82,7 @@ class TaskModule(nn.Module):
 
     def __call__(self, batch: Any, validate: bool = False) -> Any:
         # FSDP on a GPU, and ZeRO-3, rebuild each dictionary, list and tuple among a module's inputs. A batch
-        # of a user's class would lose its attributes, so it passes their hooks in an object that they skip.
+        # of a user's class would lose its attributes, so we hide it in an object that they leave alone.
         return super().__call__(SimpleNamespace(batch=batch), validate)
 
     def forward(self, inputs: SimpleNamespace, validate: bool) -> Any:
@@ -139,7 +140,10 @@ class TaskModule(nn.Module):
         self.to(device)
 
     def materialize_blocks(self, device: torch.device) -> Iterator[nn.Module]:
-        """Each block with its initial weights, and then the whole. Shard one before asking for the next."""
+        """Yield each block with its initial weights, and finally this whole module.
+
+        Shard each block before asking for the next, so that no rank holds the whole model.
+        """
         if self.device_type:  # Lightning asks again for validate() and test()
             return
         self.device_type = device.type
@@ -176,7 +180,7 @@ def is_tensor_parallel(weight: Tensor) -> bool:
 
 
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    # Not functools.partial(checkpoint, forward): under FSDP, torch.compile would skip that and all inside.
+    # Under FSDP, torch.compile would skip a functools.partial(checkpoint, forward) and all that it calls.
     def run(*args: Any, **kwargs: Any) -> Any:
         count, names = len(args), list(kwargs)
 
@@ -191,7 +195,9 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compiled_in_training(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(forward)  # a validation would compile it again, and its last batch once more
+    # Only training uses the compiled version. A validation would compile the block again, and once more for
+    # its smaller last batch.
+    compiled = torch.compile(forward)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         # A split embedding returns the result of an all-reduce that may still be running. torch.compile
@@ -203,6 +209,6 @@ def compiled_in_training(block: nn.Module, forward: Callable[..., Any]) -> Calla
 
 
 def plain(value: Any, detach: bool = False) -> Any:
-    """Under tensor parallel, what is computed from sharded logits is a DTensor."""
+    """Turn a DTensor into a plain tensor. Under tensor parallel, sharded logits give DTensor results."""
     value = value.full_tensor() if isinstance(value, DTensor) else value
     return value.detach() if detach and isinstance(value, Tensor) else value

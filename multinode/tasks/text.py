@@ -44,7 +44,7 @@ class TextTask(Task):
         raise NotImplementedError
 
     def write_copy(self, files: list[Path], out: BinaryIO) -> Tally:
-        """Write what the task trains on."""
+        """Convert the files into what the task trains on, and write that to `out`."""
         raise NotImplementedError
 
     def samples_in_files(self, files: list[Path], name: str, hold_out: bool) -> tuple[Any, Any]:
@@ -61,7 +61,7 @@ class TextTask(Task):
         return cache.cached(files, self.cache_key(), write)
 
     def find_sources(self) -> list[Source]:
-        """Those of --data, without what --val_data replaces or takes from them."""
+        """The sources of --data, without the files that --val_data names or replaces."""
         found = sources.resolve(self.data)
         taken = {file for source in self.val_sources() for file in source.train}
         for number, source in enumerate(found if taken else []):
@@ -74,7 +74,7 @@ class TextTask(Task):
         return found
 
     def val_sources(self) -> list[Source]:
-        """Those of --val_data, each with the files to validate on as its `train`."""
+        """The sources of --val_data. Each has the files to validate on in its field `train`."""
         found = sources.resolve(self.val_data) if self.val_data else []
         return [source._replace(train=source.val or source.train, val=[]) for source in found]
 
@@ -90,7 +90,7 @@ class TextTask(Task):
         return {path: name for path, name in found.items() if path.exists()}
 
     def prepare(self) -> None:
-        self.datasets()  # converts what needs it, so that a bad row shows now
+        self.datasets()  # this converts the files, so that a bad row is reported before training
 
     def datasets(self) -> tuple[Any, Any]:
         from torch.utils.data import ConcatDataset
@@ -145,12 +145,15 @@ class TextTask(Task):
         return None
 
     def always_was(self, sentence: str) -> bool:
-        """Whether a reason or a note of the tally holds for the runs that have no record of their data."""
+        """Whether the releases that wrote no data.json also read rows as this sentence of the tally says."""
         name = self.row_reading().names[0]
         return sentence in (rows.BLANK, f'"{name}" is empty', spreadsheets.SEVERAL_LINES)
 
     def differs_from_format_1(self) -> str | None:
-        """Those runs took every file for training, and most as plain text."""
+        """Why a run of format 1 read these data differently, or None if it read them alike.
+
+        Such runs trained on every file, and read most files as plain text.
+        """
         source, *others = sources.resolve(self.data)
         if others or source.val or source.left_out or self.val_data:
             return "the run knew no splits, and left no file out"
@@ -161,7 +164,7 @@ class TextTask(Task):
 
 
 def chosen_by_a_word(source: Source) -> Path | None:
-    """A file that would have another use if any word in its name could give its split."""
+    """A file whose split would change if any word in a name could give the split, as in older runs."""
     files = [*source.train, *source.val, *(f for f, why in source.left_out.items() if "split" in why)]
     if len(files) < 2 or hub.knows(source.name):
         return None

@@ -34,10 +34,10 @@ class UnusedCheck:
             self.walk(loss.grad_fn)
 
     def before_backward(self, gradient: Tensor) -> None:
-        """No gradient has been sent yet, so this rank can still say what the others would wait for."""
+        """Check before any gradient is sent, so that a missing one gives an error and not a hang."""
         root, self.latest = self.latest, None
-        # The name is private. torch's register_multi_grad_hook() uses it, but needs a hook on each parameter.
-        with contextlib.suppress(RuntimeError):  # it has no answer under torch.autograd.grad()
+        # This call is private. The public register_multi_grad_hook() would need a hook on each parameter.
+        with contextlib.suppress(RuntimeError):  # the call fails under torch.autograd.grad()
             if root and not all(map(torch._C._will_engine_execute_node, self.found)):
                 self.walk(root)
 
@@ -49,11 +49,11 @@ class UnusedCheck:
                 waiting += [before for before, _ in node.next_functions]
         self.found = [node for node in nodes if isinstance(getattr(node, "variable", None), nn.Parameter)]
         missing = self.trained - len(self.found)
-        # The reentrant kind of checkpoint hides what is inside it.
+        # Reentrant activation checkpointing hides its parameters from the graph, so we cannot tell then.
         if missing > 0 and not any("Checkpoint" in node.name() for node in nodes):
             used = {node.variable for node in self.found}
             unused = [name for name, w in self.net.named_parameters() if w.requires_grad and w not in used]
-            # FSDP has put its shards back by now, so under it the names cannot be told.
+            # FSDP has swapped the parameters for their shards by now, so under FSDP we cannot name them.
             known = f" ({', '.join(unused[:4])})" if len(unused) == missing else ""
             raise InputError(
                 f"{where(self.task.loss)}: the loss does not depend on {missing} of the parameters{known}. "

@@ -17,7 +17,7 @@ from multinode.tasks.loading import blame, where
 
 
 def build_model(task: Task, seed: int, shapes_only: bool = False) -> nn.Module:
-    """On the meta device, which takes no memory, if the task has initialize() or only shapes are wanted."""
+    """Build the model, on the meta device if the task has initialize() or only the shapes are wanted."""
     torch.manual_seed(seed_everything(seed))  # the GPU's generator too, for a task that builds on it
     net, in_parts = None, defines(task, "initialize")
     with blame(type(task)):
@@ -34,14 +34,14 @@ def build_model(task: Task, seed: int, shapes_only: bool = False) -> nn.Module:
         raise InputError(f"{where(task.build_model)}: build_model() must return a torch.nn.Module")
     if not any(weight.requires_grad for weight in net.parameters()):
         raise InputError(f"{where(task.build_model)}: the model has no parameter to train")
-    # Trained weights stay fp32; the precision only decides how they are used. TaskModule sees to frozen ones.
+    # Trained weights stay fp32 under any --precision. TaskModule casts the frozen ones.
     for tensor in [*(weight for weight in net.parameters() if weight.requires_grad), *net.buffers()]:
         tensor.data = tensor.data.float() if tensor.is_floating_point() else tensor.data
     return net.train()
 
 
 def count_parameters(net: nn.Module) -> tuple[int, int]:
-    """Those that are trained, and those that are frozen."""
+    """The numbers of trained and of frozen parameters."""
     trained = sum(weight.numel() for weight in net.parameters() if weight.requires_grad)
     return trained, sum(weight.numel() for weight in net.parameters()) - trained
 
@@ -57,13 +57,13 @@ def separate_blocks(net: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
         block
         for block in dict.fromkeys(blocks)
         if (own := uses(block)) and all(everywhere[weight] == count for weight, count in own.items())
-        if not isinstance(block, nn.modules.batchnorm._NormBase)  # which FSDP shards in a way of its own
+        if not isinstance(block, nn.modules.batchnorm._NormBase)  # FSDP shards these layers separately
     ]
 
 
 @torch.no_grad()
 def fill(task: Task, seed: int, name: str, module: nn.Module) -> None:
-    """Initialize a module's own tensors, from a seed of its own, so that the order of modules is free."""
+    """Initialize a module's own tensors. Each module has its own seed, so their order does not matter."""
 
     def own() -> dict[str, Tensor]:
         return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))

@@ -35,7 +35,7 @@ def test(watchdog: Watchdog, accelerator: str) -> list[str]:
     if len(groups) > 1:
         groups["all ranks"] = list(range(job.world_size))
     speeds = {}
-    for name, ranks in groups.items():  # a rank skips the groups that it is not in, so nodes go at once
+    for name, ranks in groups.items():  # a rank skips other groups, so all nodes are timed at once
         group = dist.new_group(ranks)
         job.mark(f"timing an all-reduce {name}")
         if job.rank in ranks:
@@ -62,10 +62,10 @@ def transport(log: str) -> str:
 
 
 def bandwidth(group: dist.ProcessGroup, ranks: int, device: torch.device) -> float:
-    """Bytes a second through each link, counted as nccl-tests does, so that group sizes compare."""
+    """The bus bandwidth in bytes per second, as nccl-tests defines it, which is comparable across sizes."""
     values = torch.zeros(2**26 if device.type == "cuda" else 2**21, device=device)
     seconds = []
-    for _ in range(5):  # the first also connects
+    for _ in range(5):  # the first all-reduce is slower, since it also connects
         started = time.perf_counter()
         dist.all_reduce(values, group=group)
         values[0].item()  # waits for the GPU

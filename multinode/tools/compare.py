@@ -29,7 +29,7 @@ class Trial:
     script: str
     strategy: str
     nodes: int
-    rows: list[dict[str, Any]] = field(default_factory=list)  # its training lines
+    rows: list[dict[str, Any]] = field(default_factory=list)  # its lines of metrics that have a loss
     problem: str = ""
 
     def median(self, key: str) -> float:
@@ -44,7 +44,7 @@ def main(strategies: str | None, nodes: str | None, steps: int, training_flags: 
     typed = parsing.read_command_line(training_flags)
     if taken := sorted(typed.keys() & {"strategy", "run_name", "resume", "stop_after", "dev", "dry_run"}):
         raise InputError(f"compare sets --{taken[0]} itself. It takes --strategies and --steps.")
-    flags = precedence.read(training_flags).flags  # a mistake shows once, and not in every row
+    flags = precedence.read(training_flags).flags  # reports a wrong flag once, and not in every trial
     counts, each = layout(nodes)
     trials = [Trial(*pair, count) for pair in read_pairs(strategies or FIVE) for count in counts]
 
@@ -52,7 +52,7 @@ def main(strategies: str | None, nodes: str | None, steps: int, training_flags: 
     folder.mkdir(parents=True)
     ours = {"out_dir": folder, "stop_after": steps, "wandb": "disabled", "log_every": max(1, steps // 10)}
     ours |= {"eval_every": 0, "eval_samples": flags.batch_size, "checkpoint_every": 0}
-    if each and not flags.global_batch_size:  # one batch for all node counts, so that they share a curve
+    if each and not flags.global_batch_size:  # the same global batch gives all node counts one curve
         ours["global_batch_size"] = flags.batch_size * each * max(counts)
     words = [f"--{name}={value}" for name, value in ours.items() if name not in typed or name == "out_dir"]
     for trial in trials:

@@ -18,7 +18,7 @@ from multinode.recipe.folder import stored_flag
 from multinode.tasks import Task, adapters
 from multinode.tools.stored import open_stored, stored_task, untrained, which_checkpoint
 
-# By its words, since safetensors, tokenizers and torch.save() raise no OSError for a failed write.
+# These errors are matched by their text, since safetensors, tokenizers and torch.save() raise no OSError.
 WRITE_FAILED = r"os error \d+|No space left|Disk quota|File too large|file write failed|unexpected pos"
 
 
@@ -116,7 +116,7 @@ def export_adapted(task: Any, model: Any, output: Path) -> Path:
     if not task.export.__module__.startswith("multinode."):
         return Path(task.export(model.state_dict(), output))
     is_folder = output.suffix != ".safetensors"
-    if is_folder and hasattr(task, "export_model"):  # which adds the tokenizer
+    if is_folder and hasattr(task, "export_model"):  # export_model() also writes the tokenizer
         return Path(task.export_model(model, output))
     if is_folder and hasattr(model, "save_pretrained"):
         model.save_pretrained(output)

@@ -24,7 +24,7 @@ from multinode.formats.images.reading import Reading
 
 READERS = 16  # threads, since on a shared file system most of the time goes into waiting for each file
 READ_AHEAD = 256  # images
-BATCH_BYTES = 2**27  # of an Arrow record batch; opening a shard reads the header of each
+BATCH_BYTES = 2**27  # the size of an Arrow record batch; large, since opening a shard reads each header
 
 
 @exiting_on_signals()
@@ -84,7 +84,7 @@ def main(
 
 @contextlib.contextmanager
 def hidden_beside(place: Path) -> Iterator[Path]:
-    """A private folder that is deleted in the end. That of a pack which was killed is deleted first."""
+    """A private folder to write into, deleted at the end. Leftovers of a killed pack are deleted first."""
     for old in place.parent.glob(f".{glob.escape(place.name)}.*.partial"):
         if old.name[len(place.name) + 2 : -len(".partial")].isdecimal() and not old.is_symlink():
             try:
@@ -103,7 +103,7 @@ def hidden_beside(place: Path) -> Iterator[Path]:
 
 
 def all_may_read(files: Iterable[Path], copy: Path) -> bool:
-    """By their own modes and those of their folders. A folder that also holds the copy guards that too."""
+    """Whether everyone may read the files. Folders above `copy` are skipped, since they guard it too."""
 
     @functools.lru_cache(2**16)
     def is_open(path: Path) -> bool:
@@ -117,7 +117,7 @@ def all_may_read(files: Iterable[Path], copy: Path) -> bool:
 
 
 def rows_of(split: Images, name: str) -> Iterator[dict[str, Any]]:
-    """In their order and with their bytes unchanged, so that a run has the same curve on the copy."""
+    """The images in order and with their bytes unchanged, so that the copy gives the same loss curve."""
 
     def row(index: int) -> dict[str, Any]:
         try:
@@ -136,7 +136,7 @@ def rows_of(split: Images, name: str) -> Iterator[dict[str, Any]]:
 
 
 def write_shards(rows: Iterator[dict[str, Any]], schema: Any, prefix: Path, shard_bytes: int) -> int:
-    """Returns how many of the images are empty."""
+    """Write the rows as Arrow files, and return how many of the images are empty."""
     pyarrow = need("pyarrow", "multinode pack")
 
     def next_batch() -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 from multinode.errors import InputError, need
 from multinode.recipe.folder import find_run
 
-MOST_POINTS = 10_000  # of one curve; the picture is 1,100 pixels wide
+MOST_POINTS = 10_000  # the most points that are drawn of one curve; the picture is 1,100 pixels wide
 
 
 def main(runs: list[Path], output: Path) -> None:

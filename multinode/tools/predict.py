@@ -33,7 +33,7 @@ from multinode.tasks import Task, datasets, defines
 from multinode.tasks.loading import blame, where
 from multinode.tools.stored import open_stored, rebuild, stored_task, which_checkpoint
 
-PARTS = 256  # few enough for a shared file system, and so many that a killed job loses little
+PARTS = 256  # few enough files for a shared file system, yet enough that a killed job loses little
 LARGEST_PART = 2**28  # bytes; a rank holds a part in memory until it is whole
 REPORT_EVERY = 30  # seconds
 UNREAD = b"left out"  # stands for a sample that cannot be read
@@ -174,7 +174,7 @@ class Predictor:
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision) if has_it else None
 
     def tables(self, parts: list[range]) -> Iterator[tuple[Any, list[int]]]:
-        """One for each batch, with its samples that could not be read. Workers read ahead across parts."""
+        """Yield each batch's table and its unreadable samples. Workers read ahead across the parts."""
         wanted = [batch for part in parts for batch in divide(part, self.batch_size)]
 
         def read(number: int) -> Batch:
@@ -186,7 +186,7 @@ class Predictor:
             self.job.mark(f"predicting sample {indices.stop:,}")
 
     def table(self, indices: range, batch: Any) -> Any:
-        # A model that samples then draws the same numbers on any rank.
+        # Seed by the sample, so that a model that draws random numbers gets the same ones on any rank.
         torch.manual_seed(seed_everything(self.batches.seed, indices.start))
         with torch.no_grad(), torch.autocast(self.job.device.type, self.dtype, enabled=bool(self.dtype)):
             columns = self.task.predict(self.model, batch)
@@ -204,7 +204,7 @@ class Predictor:
 
 
 def as_array(tensor: Tensor) -> Any:
-    """Readers of Parquet seldom know floats of 16 bits."""
+    """Convert to numpy. 16-bit floats become fp32, since few readers of Parquet know them."""
     return (tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor).numpy(force=True)
 
 
@@ -214,7 +214,7 @@ def divide(indices: range, size: int) -> list[range]:
 
 @dataclass
 class Marked:
-    """The dataset with a mark for each sample that cannot be read, so that repairing one is no change."""
+    """The dataset with a marker for each unreadable sample, so that a repair does not count as new data."""
 
     dataset: Any
 
@@ -226,7 +226,7 @@ class Marked:
 
 
 def describe(predictor: Predictor, checkpoint: Path, ema: bool, data: Path | None) -> dict[str, Any]:
-    """What a second start must find the same. One batch is predicted, to see its columns and its size."""
+    """The record that a later start is compared with. One batch is predicted, for its columns and size."""
     batches, samples, checksum = predictor.batches, len(predictor.ids), 0
     for index in range(samples):
         checksum = zlib.crc32(f"{predictor.ids[index]}\0".encode(errors="replace"), checksum)
@@ -267,13 +267,13 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> str | None:
 
 
 def begin(out: PredictionFolder, now: dict[str, Any], dataset: Any) -> tuple[list[range], list[range]]:
-    """All parts, and those to be written. They keep the size that the first start has given them."""
+    """All parts, and those still to be written. Parts keep the size that the first start gave them."""
     record = out.read() or now
     if words := difference(record, now):
         raise InputError(f"{out.path} holds predictions from {words}. Delete it, or choose another --output.")
     out.begin(record)
     parts = divide(range(record["samples"]), record["part_size"])
-    done = {  # but not those with a sample that can be read by now
+    done = {  # a part is written again if a sample that it left out can now be read
         part
         for part, left_out in out.finished(parts).items()
         if all(isinstance(dataset[index], LeftOut) for index in left_out)
@@ -282,7 +282,7 @@ def begin(out: PredictionFolder, now: dict[str, Any], dataset: Any) -> tuple[lis
 
 
 def write_parts(job: Job, predictor: Predictor, out: PredictionFolder, parts: list[range]) -> int:
-    """Returns how many it has written, which is fewer after a signal."""
+    """Write the parts, and return how many were written. A signal stops this early."""
     job.mark("predicting", slow=True)  # the workers start, and every cache is cold
     tables, reported = predictor.tables(parts), time.monotonic()
     for written, part in enumerate(parts):

@@ -30,7 +30,10 @@ def main(
 
 
 def is_allocation_shell() -> bool:
-    """Whether srun has yet to start the ranks. A shell of `srun --pty` holds its one node already."""
+    """Whether this is the shell of an allocation, in which srun has yet to start the ranks.
+
+    A shell of `srun --pty` on a single node does not count, since it already runs on that node.
+    """
     env = os.environ
     on_its_node = "SLURM_PTY_PORT" in env and env.get("SLURM_JOB_NUM_NODES") == "1"
     return bool(slurm.job_id()) and not slurm.is_task(env) and not on_its_node and "RANK" not in env

@@ -11,7 +11,7 @@ from multinode.cluster.watch import timeline
 from multinode.console import table
 from multinode.recipe.folder import find_run, stored_flag
 
-SHOWN = 10  # restarts
+SHOWN = 10  # how many of the latest restarts are listed
 
 
 def main(run: Path) -> None:
@@ -63,7 +63,7 @@ def steps_of(launch: dict[str, Any]) -> int:
 
 
 def seconds_per_step(launches: list[dict[str, Any]]) -> float | None:
-    """With the saves and validations, which will go on too."""
+    """The latest seconds per step, including saves and validations, since those will recur."""
     paces = [
         (sum(one["seconds"].values()) - one["seconds"]["start-up"]) / steps_of(one)
         for one in launches
@@ -85,7 +85,7 @@ def time_spent(launches: list[dict[str, Any]]) -> dict[str, float]:
                 1, max(0, launch["step"] - resumed) / steps_of(launch)
             )
             spent.update({"training": -repeated, "repeated work": repeated})
-        # From the last progress until the next ranks start, or until the job has ended.
+        # A failure's cost runs from the last progress until the restart, or until the job's end.
         end = launch["written"] if launch["ended"] else 0
         if later and later[0]["restart"]:
             end = later[0]["started"]

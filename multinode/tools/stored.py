@@ -21,7 +21,7 @@ from multinode.tasks.weights import build_model
 def open_stored(run: Path) -> tuple[RunFolder, dict[str, Any], Path]:
     """The folder, the flags and the checkpoint of a run, or of one of its checkpoints.
 
-    A run stands for its best checkpoint if it has kept one, and otherwise for its newest.
+    Given a run folder, we take its best checkpoint if it has kept one, and otherwise its newest.
     """
     is_checkpoint = (run / manifest.NAME).exists()
     folder = find_run(run.resolve().parent.parent if is_checkpoint else run)
@@ -31,7 +31,7 @@ def open_stored(run: Path) -> tuple[RunFolder, dict[str, Any], Path]:
 
 
 def which_checkpoint(folder: RunFolder, stored: dict[str, Any], checkpoint: Path) -> str | None:
-    """A sentence if the checkpoint is the best, or if there should be a best one and is none."""
+    """A sentence for the user if this is the best checkpoint, or if --keep_best has kept none."""
     best, wanted = folder.checkpoints.path / "best", stored_flag(stored, "keep_best")
     newest = folder.checkpoints.at(max(folder.checkpoints.steps(), default=0))
     if best.resolve() == checkpoint.resolve():
@@ -44,7 +44,7 @@ def which_checkpoint(folder: RunFolder, stored: dict[str, Any], checkpoint: Path
 
 
 def stored_task(folder: RunFolder, stored: dict[str, Any], wanted: Callable[[type[Task]], bool]) -> Task:
-    """A plain Task if its class is not `wanted`. FileNotFoundError says why its code cannot be run."""
+    """The run's task, or a plain Task if not `wanted`. Raises FileNotFoundError if it cannot be imported."""
     own, file = stored["task"] not in loading.BUILT_IN, Path(stored["task"])
     if own and not file.exists():
         raise FileNotFoundError(f"the task {file} is gone")

@@ -103,7 +103,7 @@ def main(
 
 
 def mode_for(files: list[Path]) -> int:
-    """Tokens give their text away, so a shard is open to no one whom the mode of a source shuts out."""
+    """The mode for a shard. Tokens reveal the text, so it gets only the read bits that all sources have."""
     mode = 0o666
     for file in files:
         mode &= file.stat().st_mode | 0o622
@@ -111,7 +111,7 @@ def mode_for(files: list[Path]) -> int:
 
 
 def array_place() -> tuple[int, int]:
-    """Which element of how many this is."""
+    """This job's index in its job array, and the number of jobs in the array."""
     task, first, last, step, count = (
         int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", 1)) for name in ("ID", "MIN", "MAX", "STEP", "COUNT")
     )
@@ -168,10 +168,10 @@ def documents(
             ended = last and at_end
             yield text, begins, ended
             begins = False
-        if at_end and not ended:  # its last line began in the part before
+        if at_end and not ended:  # the file's last line began in the previous part
             yield "", False, part.size > 0
     except InputError:
-        # Its line was counted from the part's start. Reading the whole file fails with the right number.
+        # The error counts lines from the part's start. Reading the whole file raises it with the true line.
         if by_bytes and span and span.start:
             deque(documents(Part(file, part.size), reading, Tally(), table), maxlen=0)
         raise
@@ -198,7 +198,8 @@ class Encoder:
     def __init__(self, name: str) -> None:
         self.name = os.path.abspath(name) if os.path.exists(name) else name
         transformers: Any = need("transformers", "multinode tokenize")
-        for local_files_only in (True, False):  # without internet, asking the Hub for news takes minutes
+        # The cache comes first, since without internet a request to the Hub takes minutes to fail.
+        for local_files_only in (True, False):
             try:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
                     name, local_files_only=local_files_only
@@ -224,7 +225,7 @@ class Encoder:
     def write(
         self, texts: Iterator[tuple[str, bool, bool]], path: Path, about: dict[str, Any], mode: int
     ) -> int:
-        """The tokenizer works on all cores outside Python's lock, while this thread reads the next batch."""
+        """Write one shard. The tokenizer releases the GIL, so this thread reads ahead while it works."""
         tokens = 0
         waiting: deque[Future[np.ndarray]] = deque()
         with (

@@ -1,4 +1,4 @@
-"""Labelled images, from class folders, a table of paths, or shards. None is decoded until it is needed."""
+"""Labelled images from class folders, a table of paths, or shards. An image is decoded only when needed."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +35,7 @@ def find(data: Path, reading: Reading) -> Catalog:
 
 
 def refuse_idle_flags(reading: Reading, catalogs: list[Catalog]) -> None:
-    """A flag must apply to --data or to --val_data."""
+    """Refuse a flag that has no effect on either --data or --val_data."""
     for name in ("image_field", "label_field", "split_field"):
         if getattr(reading, name) and not any(catalog.has_columns for catalog in catalogs):
             raise InputError(f"--{name} applies only to a table or to shards")

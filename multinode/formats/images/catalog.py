@@ -1,7 +1,7 @@
 """Which images there are, with their splits and classes.
 
-All that grows with the number of images is in numpy arrays. A forked loader worker shares those, whereas it
-would slowly copy a list, since reading a Python object changes its reference count.
+Whatever grows with the number of images is kept in numpy arrays, which a forked loader worker shares with its
+parent. It would slowly copy a list, since reading a Python object changes the object's reference count.
 """
 
 import functools
@@ -23,16 +23,16 @@ class Store(Protocol):
     def __len__(self) -> int: ...
 
     def name(self, number: int) -> str:
-        """Its path inside the data, or its key."""
+        """The image's path inside the data, or its key in a shard."""
 
     def file(self, number: int) -> Path:
-        """The file that holds it."""
+        """The file that holds the image."""
 
     def read(self, number: int) -> bytes: ...
 
     @property
     def identities(self) -> np.ndarray:
-        """A number for each image, which is the same in any store of this process that has that image."""
+        """A number for each image. Within a process, an image has the same one in every store."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Files:
 
     root: Path
     names: np.ndarray  # of bytes
-    may_repeat: bool = False  # as the paths of a table may
+    may_repeat: bool = False  # a table may list the same path twice
 
     def __len__(self) -> int:
         return len(self.names)
@@ -69,19 +69,22 @@ class Images:
 
     store: Store
     numbers: np.ndarray
-    labels: np.ndarray  # places among the classes, or -1 for none
+    labels: np.ndarray  # indices into `classes`, or -1 for an image with no label
     classes: list[str]
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def where(self, index: int) -> str:
-        """For a message."""
+        """Where the image is stored, in words for a message."""
         name, file = self.store.name(self.numbers[index]), self.store.file(self.numbers[index])
         return str(file) if isinstance(self.store, Files) else f"{name} in {file}"
 
     def identities(self, store: Store) -> np.ndarray:
-        """Numbers by which to find them in a store. Their own will mostly do, and cost nothing."""
+        """Numbers by which these images can be compared with images of `store`.
+
+        Within one store, the images' own numbers usually suffice, and cost nothing to compute.
+        """
         if store is self.store and not (isinstance(store, Files) and store.may_repeat):
             return self.numbers
         return self.store.identities[self.numbers]
@@ -95,7 +98,8 @@ class Images:
 
     def with_classes(self, classes: list[str]) -> "Images":
         """The same images, labelled by the training data's classes."""
-        labels = places([*self.classes, None], classes)[self.labels]  # -1 takes the last, and stays -1
+        # A label of -1 picks the None at the end, and so stays -1.
+        labels = places([*self.classes, None], classes)[self.labels]
         if len(strangers := np.flatnonzero((labels < 0) & (self.labels >= 0))):
             name = self.classes[self.labels[strangers[0]]]
             raise InputError(
@@ -105,9 +109,9 @@ class Images:
 
 
 class Group(NamedTuple):
-    split: str | None  # None for images that lie beside the splits
+    split: str | None  # None for images that are in no split
     label: str | None
-    folder: str = ""  # if it is a guess which part of this path is the class
+    folder: str = ""  # the folders of the path, kept if we had to guess which of them is the class
 
 
 @dataclass(frozen=True)
@@ -116,13 +120,13 @@ class Catalog:
 
     path: Path
     store: Store
-    group_of: np.ndarray  # for each image, a place among the groups
+    group_of: np.ndarray  # for each image, an index into `groups`
     groups: list[Group]
     others: Sequence[Path] = ()  # files that hold no images
-    classes: Sequence[str] = ()  # if the data name them; otherwise they are a split's labels, sorted
+    classes: Sequence[str] = ()  # empty unless the data name them; a split's sorted labels are used then
     has_columns: bool = True  # class folders have none
     has_split_column: bool = False
-    notes: Sequence[str] = ()  # for the plan
+    notes: Sequence[str] = ()  # sentences to print with the plan
     doubts: Sequence[str] = ()  # other ways to read the data, each with the flag that decides
 
     def split(self, name: str | None) -> Images:
@@ -164,7 +168,7 @@ def places(names: Iterable[str | None], classes: list[str]) -> np.ndarray:
 
 
 def write_index(path: Path, about: dict[str, Any], names: list[bytes], group_of: list[int]) -> None:
-    """Keep a list of files in a form that is read at once."""
+    """Write a list of files in a form that is fast to load."""
     with path.open("wb") as file:
         file.write(json.dumps(about).encode() + b"\n")
         np.save(file, np.array(names, bytes))

@@ -21,7 +21,7 @@ class Broken(InputError):
 
 
 class Unclear(Broken):
-    """Its values need --pixel_range."""
+    """The image's pixel values cannot be scaled without --pixel_range."""
 
 
 class Scale(NamedTuple):
@@ -46,7 +46,8 @@ def read(images: Images, index: int) -> bytes:
         return images.store.read(images.numbers[index])
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise Broken(f"{images.where(index)} is not a readable image: {error.strerror}") from None
-    except OSError as error:  # the file system has failed, and leaving the image out would change the curve
+    # The file system has failed, not the image. Leaving the image out would change the loss curve.
+    except OSError as error:
         raise JobError(f"cannot read {images.where(index)}: {error.strerror}") from None
 
 
@@ -70,10 +71,10 @@ def decode(data: bytes, scale: Scale) -> Image.Image:
     careful = scale.range or not scale.legacy
     if careful and image.format == "TIFF":
         refuse_garbled(image)
-    # Pillow keeps only the high byte of a colour's 16 bits, and tells of that only until it has loaded.
+    # Pillow keeps only the high byte of a 16-bit colour. `tile` reveals the depth only before loading.
     deep_colour = careful and image.format in ("PNG", "TIFF") and ";16" in str(image.tile)
     upright(image)
-    # convert() would clip these to black and white.
+    # Pillow's convert() would clip values of more than eight bits, and not scale them.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         image = Image.fromarray(as_bytes(np.asarray(image).astype(np.uint16), scale))
     elif image.mode in ("I", "F"):
@@ -112,7 +113,7 @@ def as_bytes(values: np.ndarray, scale: Scale) -> np.ndarray:
 
 
 def refuse_garbled(tiff: Any) -> None:
-    """Pillow gives wrong values for these, and no error."""
+    """Refuse the kinds of TIFF file for which Pillow returns wrong values without an error."""
     compressed = tiff.info["compression"] != "raw"
     if tiff.mode in ("I", "F") and compressed and tiff.tag_v2.prefix == b"MM":
         raise ValueError("Pillow misreads compressed big-endian numbers. Save it as little-endian")
@@ -127,7 +128,7 @@ def in_planes(image: Any) -> bool:
 
 
 def low_bytes(data: bytes) -> np.ndarray:
-    """Told that the bytes come in the other order, Pillow keeps the low one. It has no call for that."""
+    """The low bytes of a 16-bit colour image. Pillow returns them only if told the opposite byte order."""
 
     def swapped(layout: Any) -> Any:
         if isinstance(layout, tuple):

@@ -1,4 +1,4 @@
-"""Which images train and which validate, and the lines of the plan that account for all of them."""
+"""Divide the images into training and validation sets, and describe the result for the printed plan."""
 
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,7 @@ def divide(catalog: Catalog, val_catalog: Catalog | None, legacy: bool) -> tuple
 
 
 def doubts(catalog: Catalog, val_catalog: Catalog | None, train: Images) -> list[str]:
-    """Each sentence gives a second way to read the data, and the flag that decides."""
+    """A sentence for each other way in which the data could be read, with the flag that decides."""
     return [*folders.doubts(catalog, train), *catalog.doubts, *(val_catalog.doubts if val_catalog else ())]
 
 
@@ -64,7 +64,7 @@ def refuse_unlabelled(images: Images) -> None:
 
 
 def hold_out(images: Images, legacy: bool) -> tuple[Images, Images]:
-    """Every fifth image validates. They are counted class by class, since a table's labels may take turns."""
+    """Hold out every fifth image, counting class by class, since a table's labels may alternate."""
     if legacy:
         validates = np.arange(len(images)) % HELD_OUT == 0
         return images.take(~validates), images.take(validates)
@@ -72,10 +72,11 @@ def hold_out(images: Images, legacy: bool) -> tuple[Images, Images]:
     _, first, class_of, sizes = np.unique(
         images.labels[distinct], return_index=True, return_inverse=True, return_counts=True
     )
-    # The classes come in the order in which they appear, so that their numbers do not change the split.
+    # Classes are ordered by their first image, so that renumbering them does not change the split.
     order = np.argsort(first[class_of], kind="stable")
     chosen = order[::HELD_OUT]
-    val = images.take(np.sort(distinct[chosen[sizes[class_of[chosen]] > 1]]))  # an only image must train
+    # If a class has only one image, that image is kept for training.
+    val = images.take(np.sort(distinct[chosen[sizes[class_of[chosen]] > 1]]))
     return images.take(~images.among(val)), val
 
 

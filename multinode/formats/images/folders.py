@@ -38,14 +38,14 @@ def read(root: Path, class_folder: str | None) -> Catalog:
 
 
 def as_usual(path: Path, depth: int) -> Group:
-    """CLASS/, or at a depth of 1 SPLIT/CLASS/."""
+    """Read a path as CLASS/, or as SPLIT/CLASS/ if `depth` is 1."""
     split = SPLIT_OF_WORD.get("".join(path.parts[:1]).lower()) if depth else "train"
     inside = path.parts[depth:]
     return Group(split, inside[0] if inside else None, "/".join(inside))
 
 
 def as_told(paths: list[Path], depth: int, class_folder: str) -> list[Group]:
-    """Once the class is known, any other folder of a path may name the split."""
+    """Take the class from the folder that --class_folder names. Any other folder may name the split."""
     labels, rests = [], []
     for path in paths:
         parts = list(path.parts)
@@ -56,7 +56,7 @@ def as_told(paths: list[Path], depth: int, class_folder: str) -> list[Group]:
 
 
 def doubts(catalog: Catalog, train: Images) -> list[str]:
-    """The folders that we take for classes may be splits or sources, and may have splits inside them."""
+    """A sentence for the user if the folders that we took for classes may be something else."""
     paths = [Path(group.folder) for group in catalog.groups_of(train.numbers) if group.folder]
     held = [path for path, split in splits.of_folders(paths).items() if split in ("val", "test")]
     classes_above: dict[str, set[str]] = {}
@@ -85,7 +85,7 @@ def changed(folder: Path) -> int | None:
 
 
 def write_listing(root: Path, index: Path) -> None:
-    """The order is that of listing.find_files(), which would ask the file system about every single file."""
+    """List in the order of listing.find_files(), but without a file system request for each file."""
     suffixes = image_suffixes()
     folders: dict[str, int | None] = {}
     filled: dict[str, int] = {}  # the folders that have images, numbered

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from multinode.errors import InputError
 from multinode.formats import splits
 
-# The names that a column is looked for under, in this order.
+# The column names that we look for, in this order.
 IMAGE_COLUMNS = ("image", "img", "path", "image_path", "filepath", "file_name", "filename", "file")
 LABEL_COLUMNS = ("label", "class", "cls", "labels", "category")
 NO_SPLIT = "none"  # as the value of --split_field
@@ -23,7 +23,7 @@ class Columns(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The flags of these names."""
+    """The values of the flags that say how to read images."""
 
     image_field: str | None = None
     label_field: str | None = None

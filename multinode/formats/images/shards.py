@@ -22,21 +22,23 @@ from multinode.formats.images.catalog import Catalog, Group
 from multinode.formats.images.folders import image_suffixes
 from multinode.formats.images.reading import NO_SPLIT, Columns, Reading, split_in
 
-BUILDERS = {".arrow": None, ".parquet": "parquet", ".tar": "webdataset"}  # their names in `datasets`
-TEXT_MEMBERS = ("cls", "cls2", "index", "inx", "id", "txt", "text")  # of a tar file, as `datasets` has them
-MOST_MEMBERS = 64  # kinds of them; more are names with dots in them
+# These are the names of the formats' builders in `datasets`.
+BUILDERS = {".arrow": None, ".parquet": "parquet", ".tar": "webdataset"}
+# These are the suffixes of a tar file's members that `datasets` reads as text.
+TEXT_MEMBERS = ("cls", "cls2", "index", "inx", "id", "txt", "text")
+MOST_MEMBERS = 64  # different suffixes in a tar file; more than this means that its names have extra dots
 
 
 class Shard(NamedTuple):
     file: Path
-    table: Any  # of Arrow, mapped into memory
+    table: Any  # an Arrow table, mapped into memory
     classes: dict[str, list[str]]  # for each column whose numbers have names
     names: list[str]  # of all columns
     used: Columns
-    pictures: list[str]  # the columns with the image, of which each row fills one
+    pictures: list[str]  # the columns that may hold the image; each row fills one of them
 
     def cells(self, name: str | None) -> Iterator[Any]:
-        """Nothing but None for a column that is missing, or that has no plain values."""
+        """A column's values. They are all None if the column is missing, nested or binary."""
         kind = self.table[name].type if name in self.table.column_names else None
         if kind is None or kind.num_fields or "binary" in str(kind):
             return itertools.repeat(None, len(self.table))
@@ -81,7 +83,7 @@ class Shards:
 
 
 def is_shard(file: Path) -> bool:
-    """A Parquet file may also be a table of paths."""
+    """Whether the file holds the images themselves. A Parquet file may list only their paths."""
     if file.suffix.lower() != ".parquet":
         return file.suffix.lower() in BUILDERS
     try:
@@ -97,7 +99,7 @@ def read(files: list[Path], root: Path, reading: Reading) -> Catalog:
         f"{file} may be meant to be held out. Move it to a folder val/."
         for file in splits.doubtful(files, root)
     ]
-    # Files that are named for their splits win over a column, unless the flag names that.
+    # Splits in the file names win over a column of splits, unless --split_field names that column.
     by_file = not reading.split_field and (reading.legacy_images or len(set(split_of.values())) > 1)
     shards = [load(file, reading._replace(split_field=NO_SPLIT) if by_file else reading) for file in files]
     labelled = [shard for shard in shards if any(cell is not None for cell in shard.cells(shard.used.label))]
@@ -136,9 +138,10 @@ def read(files: list[Path], root: Path, reading: Reading) -> Catalog:
 
 
 def class_name(value: Any, place: str) -> str | None:
-    if value in (None, "") or value != value:  # which is NaN
+    if value in (None, "") or value != value:  # only NaN differs from itself
         return None
-    if isinstance(value, float) and value.is_integer():  # pandas makes these once a label is missing
+    # pandas turns whole numbers into floats once a label is missing.
+    if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, int | str):
         raise InputError(f"{place}: a label must be a name or a whole number, and this is {value}")
@@ -156,7 +159,7 @@ def load(file: Path, reading: Reading) -> Shard:
     table, features = part.data.table, part.features
     binary = [field.name for field in table.schema if holds_bytes(field.type)]
     pictures = [name for name in binary if isinstance(features[name], datasets.Image)] or binary
-    # WebDataset names a column by its files' suffix, so that 1.jpg and 2.png are in two.
+    # WebDataset makes a column for each file suffix, so 1.jpg and 2.png end up in different columns.
     filled = sum(np.asarray(table[name].is_valid(), int) for name in pictures)
     is_one = not reading.image_field and (len(pictures) == 1 or (is_tar and pictures and np.max(filled) < 2))
     names = list(dict.fromkeys([*members, *features]))
@@ -174,7 +177,7 @@ def load(file: Path, reading: Reading) -> Shard:
 
 
 def holds_bytes(kind: Any) -> bool:
-    """By themselves, or as the field `bytes` beside a path."""
+    """Whether an Arrow type holds bytes, either directly or in a struct's field `bytes`."""
     if str(kind).startswith("struct") and kind.get_field_index("bytes") >= 0:
         kind = kind.field("bytes").type
     return not kind.num_fields and "binary" in str(kind)
@@ -196,12 +199,16 @@ def members_of(file: Path) -> list[str]:
 
 
 def converted(datasets: Any, file: Path, members: list[str]) -> list[str]:
-    """The answer is kept, since `datasets` would have every rank take a lock on the shared file system."""
+    """Convert a Parquet or tar file to Arrow files, and return their paths.
+
+    The paths are cached, since `datasets` would have every rank take a lock on the shared file system.
+    """
 
     def write(path: Path) -> None:
         folder = cache_folder() / f"datasets_{os.getuid()}"
         folder.mkdir(0o700, exist_ok=True)  # the data may be private
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would report to a server, and wait for it
+        # Otherwise `datasets` would report the load to a server, and wait for its answer.
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
         options = {"data_files": glob.escape(str(file)), "split": "train", "cache_dir": str(folder)}
         if members:
             spelt = [name for member in members for name in (member, member.lower())]

@@ -15,7 +15,8 @@ from multinode.formats.images.folders import image_suffixes
 from multinode.formats.images.reading import IMAGE_COLUMNS, Columns, Reading, split_doubt, split_in
 from multinode.formats.tally import Tally
 
-MISSING = r"|nan|NaN|NA|N/A|n/a|NULL|null|#N/A|#[A-Z/0]+[!?]"  # as pandas, R, databases and Excel write it
+# These are the ways in which pandas, R, databases and Excel write a missing value.
+MISSING = r"|nan|NaN|NA|N/A|n/a|NULL|null|#N/A|#[A-Z/0]+[!?]"
 
 
 def read(table: Path, reading: Reading) -> Catalog:
@@ -29,7 +30,7 @@ def write(table: Path, reading: Reading, index: Path) -> None:
     names, labels, named_splits, tally, used = [], [], [], Tally(), Columns("", None, None)
     cells: dict[str, list[str]] = {}  # of all columns but the image's
     columns = functools.cache(lambda keys: reading.columns(keys, table))
-    files_in = functools.cache(lambda folder: set(entries(table.parent / folder)))  # one request a folder
+    files_in = functools.cache(lambda folder: set(entries(table.parent / folder)))  # lists each folder once
     header = rows.Reading((reading.image_field,) if reading.image_field else IMAGE_COLUMNS)
     for number, row in rows.read(table, header, tally):
         place, (image, label, split) = f"{table}:{number}", columns(tuple(row))
@@ -50,7 +51,7 @@ def write(table: Path, reading: Reading, index: Path) -> None:
                 cells.setdefault(key, []).append(sys.intern(str(value)))
 
     unused = [key for key in cells if key not in used]
-    # A key of JSON may be only in the rows that are held out.
+    # In JSON, only the held-out rows may have a certain key, so a missing key counts as an empty cell.
     doubts = reading.doubts(
         table, used, unused, lambda key: cells[key] + [""] * (len(cells[key]) < len(names))
     )
@@ -84,7 +85,7 @@ def entries(folder: Path) -> Iterable[str]:
 
 
 def splits_of_folders(folders: set[str]) -> dict[str, str | None]:
-    """What all paths have in common says nothing of their splits, as in /home/dev/."""
+    """Each folder's split. A prefix that all paths share, such as /home/dev/, names no split."""
     parts = {folder: Path(folder).parts for folder in folders}
     common = len(os.path.commonprefix(list(parts.values())))
     paths = {folder: Path(*(part for part in parts[folder][common:] if part != "/")) for folder in folders}
@@ -99,7 +100,7 @@ def text(value: Any, place: str) -> str:
 
 
 def class_name(cell: str) -> str | None:
-    """A column of whole numbers turns into 1.0, 2.0 and NaN once a value is missing from it."""
+    """The label in a cell. Many tools write 1 and 2 as 1.0 and 2.0 once the column lacks a value."""
     if re.fullmatch(MISSING, cell):
         return None
     is_float = re.fullmatch(r"\d+(\.\d+|(\.\d+)?[eE]\+\d\d?)", cell)

@@ -151,7 +151,10 @@ class Flags:
     profile: bool = flag(False, "trace a few steps on every rank, and print where their time went")
 
     def save_intervals(self) -> tuple[int, float | None]:
-        """In steps and in minutes. Unless some flag says when to save or to keep all, the job chooses."""
+        """The steps and the minutes between checkpoints.
+
+        If no flag says when to save or to keep all checkpoints, this is (0, None), and the job chooses.
+        """
         steps, minutes = self.checkpoint_every, self.checkpoint_minutes
         if steps is None and minutes is None and self.keep_checkpoints:
             return 0, None
@@ -185,18 +188,18 @@ COMMON = {
     "--dry_run": "check and plan, and train nothing",
 }
 
-# A resumed run takes its own flags again, except for these. They belong to one launch.
+# A resumed run reuses its stored flags, except for these, which apply only to the launch that gave them.
 ONE_LAUNCH = {"stop_after", "nodes", "devices", "accelerator", "workers", "dev", "dry_run", "profile"}
 ONE_LAUNCH |= {"init_from", "config", "resume", "run_name", "out_dir", "gpu", "branch_from", "eval_only"}
 ONE_LAUNCH |= {"new_data"}
 AXES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
 # A launch decides these if they are "auto", and the run's next launch decides them again.
 AUTOMATIC = ("strategy", "precision", "hybrid_shard", "reshard_every")
-# These are forgotten when the strategy changes.
+# A resumed run drops its stored values of these flags when --strategy changes.
 STRATEGY_OPTIONS = {"hybrid_shard", "deepspeed_config", "reshard_every", "reduce_dtype", *AXES}
 # These decide the model or the data, as all the task's fields do. They cannot change within a run.
 FIXED = {"task", "seed", "global_batch_size"}
-# These of a built-in task's fields stay as they are under --new_data too.
+# These fields of the built-in tasks define the model, so they cannot change even under --new_data.
 OF_THE_MODEL = {"architecture", "layers", "heads", "width", "bias", "kv_heads", "mlp_width", "rope_theta"}
 OF_THE_MODEL |= {"tie_embeddings", "vocab_size", "model", "lora_rank", "lora_alpha"}
 OF_THE_MODEL |= {"lora_output", "own_output", "weights"}

@@ -7,7 +7,7 @@ from multinode.tasks.hooks import GlobalBatch
 
 
 def fit(settings: Settings, ranks: int, stages: int = 1) -> Settings:
-    """Decide both batch sizes for so many data ranks. A pipeline needs a batch for each of its stages."""
+    """Decide both batch sizes for this many data ranks. A pipeline needs a batch for each of its stages."""
     flags, size = settings.flags, settings.flags.batch_size
     total = flags.global_batch_size or size * ranks * stages
     settings.refuse_change("global_batch_size", total)

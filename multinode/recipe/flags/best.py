@@ -11,7 +11,7 @@ HIGHER = r"acc|accuracy|f1|auroc|auc|precision|recall|bleu"
 
 
 def parse(text: str) -> tuple[str, int]:
-    """The metric's name in a line of metrics, and the sign under which less is better."""
+    """The metric's logged name, and a sign: 1 if lower is better, and -1 if higher is better."""
     name, _, mode = text.partition(":")
     name = "val_" + name.removeprefix("val_")
     guesses = [

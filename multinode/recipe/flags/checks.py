@@ -26,7 +26,8 @@ def fit_to_ranks(settings: Settings, world_size: int) -> Settings:
     if strategies.family(settings.flags.strategy) == "deepspeed":
         settings = deepspeed_json.adopt(settings, world_size)
     check_controls(settings)
-    return settings if split else batch.fit(settings, world_size)  # a split model is checked once it is built
+    # A split model's batch sizes are decided in planning/axes.py, once the model is built.
+    return settings if split else batch.fit(settings, world_size)
 
 
 def check_strategy(settings: Settings, split: list[str]) -> None:
@@ -91,7 +92,8 @@ def check_controls(settings: Settings) -> None:
 
 
 def refuse_pipeline(settings: Settings) -> Settings:
-    """For lightning_train.py."""
+    """Refuse --pipeline_parallel for lightning_train.py, since Lightning has no pipeline."""
     if settings.flags.pipeline_parallel > 1 and "pipeline_parallel" in settings.given:
         raise InputError("Lightning has no pipeline, so --pipeline_parallel needs vanilla.py")
-    return settings.with_flags(pipeline_parallel=1)  # a run that vanilla.py began goes on without one
+    # A run that vanilla.py began with a pipeline resumes without one.
+    return settings.with_flags(pipeline_parallel=1)

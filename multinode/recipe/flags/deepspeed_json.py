@@ -26,7 +26,7 @@ FLAGS = {
     "scheduler.params.total_num_steps": "max_steps",
 }
 PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "amp": "fp16", "torch_autocast": None}
-# DeepSpeed never sees these. The scripts do that work, in one way for every strategy.
+# These keys are not passed on to DeepSpeed, since our scripts do that work alike for every strategy.
 OURS = {key.partition(".")[0] for key in FLAGS} | {"gradient_accumulation_steps", "wandb", *PRECISIONS}
 ZERO = "zero_optimization"
 
@@ -42,13 +42,13 @@ def for_engine(flags: Flags) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": flags.batch_size,
         "train_batch_size": flags.global_batch_size,
     }
-    config[ZERO]["stage"] = config[ZERO]["stage"] or 1  # which computes the same in less memory
+    config[ZERO]["stage"] = config[ZERO]["stage"] or 1  # stage 1 computes the same as 0 in less memory
     config |= {"communication_data_type": "bf16"} if flags.reduce_dtype == "bf16" else {}
     return config | {"gradient_clipping": flags.grad_clip}
 
 
 def like_preset(flags: Flags) -> str:
-    """The --strategy that holds as much on a GPU as this configuration does, or more."""
+    """The DeepSpeed preset that needs as much GPU memory as this configuration does, or more."""
     zero = for_engine(flags)[ZERO]
     optimizer, weights = (lookup(zero, f"offload_{part}.device") == "cpu" for part in ("optimizer", "param"))
     offloads = (optimizer or zero.get("cpu_offload")) and (
@@ -58,7 +58,7 @@ def like_preset(flags: Flags) -> str:
 
 
 def leaves_hybrid_open(flags: Flags) -> bool:
-    """Whether this is stage 3 on the GPU, from a file that does not decide on hpZ itself."""
+    """Whether this is stage 3 without offloading, and the file leaves hybrid sharding (hpZ) unset."""
     return like_preset(flags) == "deepspeed_stage_3" and "zero_hpz_partition_size" not in read(flags)[ZERO]
 
 
@@ -89,13 +89,15 @@ def read(flags: Flags) -> dict[str, Any]:
     def section(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
             raise InputError(f"{path}: {twice[0]} is set twice")
-        return {key: value for key, value in pairs if value != "auto"}  # Hugging Face's "as the flags say"
+        # In Hugging Face's files, "auto" means that the flags decide, so such a key is left out.
+        return {key: value for key, value in pairs if value != "auto"}
 
     try:
         config = json.loads(read_config_text(path), object_pairs_hook=section)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
-    except (RecursionError, ValueError) as error:  # the second is for a number of thousands of digits
+    # A number with thousands of digits raises the ValueError.
+    except (RecursionError, ValueError) as error:
         raise InputError(f"{path}: nested too deeply, or not valid JSON: {error}") from None
     if not isinstance(config, dict) or not isinstance(config.setdefault(ZERO, {}), dict):
         raise InputError(f'{path}:1: expected an object such as {{"{ZERO}": {{"stage": 2}}}}')
@@ -129,7 +131,8 @@ def adopt(settings: Settings, world_size: int) -> Settings:
             f"The loss scale is dynamic. {path} sets only its initial value and its window."
         )
     if settings.stored and (settings.restarted or "deepspeed_config" not in settings.given):
-        return settings  # the run has taken them already, and its flags or its ranks may have changed since
+        # The run took the file's values when it began, and its flags or ranks may have changed since.
+        return settings
     options = parsing.options(Flags)
     sources = {name: f"--{name}={getattr(flags, name)}" for name in settings.given & options.keys()}
     sources = {name: text for name, text in sources.items() if getattr(flags, name) != "auto"}

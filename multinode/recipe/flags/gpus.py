@@ -4,14 +4,14 @@ import re
 
 from multinode.errors import InputError
 
-# In GB. A100 and H100 are as on Snellius. To torch, each of the two dies of an MI250X is a GPU.
+# Sizes are in GB, with the A100 and H100 of the Snellius cluster. torch sees each MI250X die as a GPU.
 MEMORY = {"T4": 16, "V100": 32, "A40": 48, "L40S": 48, "A100": 40, "H100": 94, "GH200": 96, "H200": 141}
 MEMORY |= {"B200": 180, "MI210": 64, "MI250X": 64, "MI300X": 192}
 WITHOUT_BF16 = ("T4", "V100")
 
 
 def parse(text: str) -> tuple[float, bool]:
-    """Its bytes, and whether it has bf16."""
+    """The GPU's memory in bytes, and whether it supports bf16."""
     words = re.split(r"[-_:, ]+", re.sub(r"(?<=\d) +(?=[GM]I?B)", "", text.upper().strip()))
     name = next((word for word in words if word in MEMORY), None)
     size = re.fullmatch(r"(\d+\.?\d*)(?:([GM])I?B?)?", words[-1])

@@ -133,7 +133,7 @@ def read_command_line(argv: list[str]) -> dict[str, Typed]:
 
 
 def read_config(path: Path) -> dict[str, Typed]:
-    # Composing stops short of YAML's own guesses, by which 1e-4 is text and 010 is eight.
+    # compose() leaves the values as text. YAML's own types would make 1e-4 a string and 010 eight.
     try:
         root = yaml.compose(read_config_text(path), yaml.SafeLoader)
     except yaml.YAMLError as error:
@@ -149,7 +149,7 @@ def read_config(path: Path) -> dict[str, Typed]:
     seen = set()
     for key, value in root.value:
         where = f"{path}:{key.start_mark.line + 1}: "
-        if not isinstance(key, yaml.ScalarNode):  # as text, a few nested aliases would fill the memory
+        if not isinstance(key, yaml.ScalarNode):  # printing a key of nested aliases could fill the memory
             raise InputError(f"{where}expected the name of a flag, not a list or a section")
         name = key.value.lstrip("-").replace("-", "_")
         if not isinstance(value, yaml.ScalarNode):
@@ -184,7 +184,7 @@ def refuse_unknown(typed: dict[str, Typed], known: dict[str, Option]) -> None:
 
 
 def describe(flags: Iterable[Option], titles: dict[str, str]) -> str:
-    """`titles` has the heading that goes before a flag."""
+    """The help text of these flags. `titles` maps a flag to the heading that goes before it."""
     lines = []
     for option in flags:
         lines += [f"\n{titles[option.name]}:"] if option.name in titles else []

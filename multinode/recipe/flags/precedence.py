@@ -34,8 +34,8 @@ class Stored(NamedTuple):
     """What a launch takes over from a run that exists."""
 
     flags: dict[str, Any] = {}  # its flags.json
-    started: bool = False  # whether a checkpoint comes with them
-    sets: dict[str, Any] = {}  # flags that follow from it
+    started: bool = False  # whether the run has a checkpoint to go on from
+    sets: dict[str, Any] = {}  # flags that this kind of launch forces, as --eval_only does
 
 
 def read(argv: list[str]) -> Settings:
@@ -57,7 +57,7 @@ def read(argv: list[str]) -> Settings:
     }
     if "max_steps" in ours and "epochs" in ours and given.keys() >= {"max_steps", "epochs"}:
         raise InputError("--max_steps and --epochs both set the length of the schedule: give one")
-    if again:  # its ranks may be fewer now
+    if again:  # a restarted job may have fewer nodes than its command line says
         given.pop("nodes", None)
 
     stored = find_stored(Flags(**{name: given[name] for name in given if name in ours}), folder)
@@ -82,7 +82,7 @@ def read(argv: list[str]) -> Settings:
     settings = Settings(
         dataclasses.replace(flags, resume=bool(resumed)),
         task,
-        # After a restart on fewer nodes, the batches are divided anew.
+        # A restarted job may have fewer nodes, so its --batch_size may be changed to fit them.
         given=frozenset(name for name in given if name in ours and not (again and name == "batch_size")),
         stored=resumed,
         started=stored.started,
@@ -97,7 +97,7 @@ def read(argv: list[str]) -> Settings:
 
 
 def read_typed(argv: list[str]) -> tuple[dict[str, Typed], list[str]]:
-    """The command line over --config, as text, and any warnings."""
+    """The flags as text, with the command line overriding --config, and any warnings."""
     typed = parsing.read_command_line(["--help=yes" if word in ("-h", "--help") else word for word in argv])
     index, notes = os.environ.get("MULTINODE_ARRAY_INDEX"), []
     if "config" in typed:
@@ -146,7 +146,7 @@ def restarted_run(out_dir: Path, run_name: str | None) -> Path | None:
 def find_task(typed: dict[str, Typed], where: dict[str, Any], folder: RunFolder | None) -> str:
     if "task" in where:
         return str(where["task"])
-    # Without one of these flags, the run is not ours to continue, and its task must not be imported.
+    # Import a stored run's task only if this launch is meant to continue or evaluate that run.
     wanted = where.get("resume") or "eval_only" in typed or slurm.restarted()
     if folder and wanted and folder.exists():
         return str(folder.read()["task"])
@@ -211,7 +211,7 @@ def with_index(typed: Typed, index: str | None) -> Typed:
 
 
 def element_name(given: dict[str, Any], index: str) -> str:
-    """Each element of an array has a run of its own, unless it continues one by its whole name."""
+    """The run name of a job array's element: NAME_INDEX, unless it resumes a run called just NAME."""
     name, out_dir = given["run_name"], given.get("out_dir", RUNS)
     whole = given.get("resume") and not os.path.exists(out_dir / f"{name}_{index}")
     return name if whole and os.path.exists(out_dir / name) else f"{name}_{index}"
@@ -223,9 +223,11 @@ def remembered(
     # A run that died before its first checkpoint must not start again from random weights.
     forgotten = {name for name in ONE_LAUNCH if SHADOWED + name not in stored}
     forgotten -= set() if started else {"init_from"}
-    if given.get("new_data") and started:  # the length stays, though an epoch has another size now
+    if given.get("new_data") and started:  # keep the length in steps, since an epoch's size changes
         forgotten |= {"epochs"}
-    if given.get("new_data") and (UNSTORED | stored)["max_skipped"] == 1:  # which was for the old rows
+    # A run that was stored before --max_skipped existed has the value 1, which allows any number of skipped
+    # rows. That suited its old data, but new data should get the default limit.
+    if given.get("new_data") and (UNSTORED | stored)["max_skipped"] == 1:
         forgotten |= {"max_skipped"}
     if given.get("strategy", stored.get("strategy")) != stored.get("strategy"):
         forgotten |= STRATEGY_OPTIONS
@@ -233,7 +235,7 @@ def remembered(
     automatic = set(stored["run"]["automatic"] if stored else [])
     if started and not (given.get("hybrid_shard") is True or given.get("deepspeed_config")):
         automatic.discard("strategy")  # a run keeps what "auto" chose, unless these flags need another
-    if "strategy" in automatic:  # these came with that choice
+    if "strategy" in automatic:  # "auto" chose these flags too, so it must choose them again
         values = {name: v for name, v in values.items() if name not in stored["run"].get("chosen", [])}
     return values | dict.fromkeys(automatic, "auto")
 
@@ -246,7 +248,7 @@ def shadowed(stored: dict[str, Any], fields: dict[str, Option]) -> dict[str, Any
 
 
 def of_the_output_layer(source: Path | None, fields: dict[str, Option], lora: bool) -> dict[str, Any]:
-    """The weights of --init_from fit only an output layer that is built as their run built it."""
+    """The output layer's flags from the run that --init_from names, whose weights fit no other layer."""
     folder = run_of(source) if source and "own_output" in fields else None
     stored = stored_values(folder.read(), fields) if folder else {}
     names = ("own_output", "lora_output") if lora else ("own_output",)

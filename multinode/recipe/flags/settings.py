@@ -15,7 +15,7 @@ from multinode.tasks import Task
 
 @dataclass(frozen=True)
 class Settings:
-    """Each decision makes a new one, and leaves this as it is."""
+    """Settings are never changed in place: each decision returns a new copy."""
 
     flags: Flags
     task: Task
@@ -24,7 +24,7 @@ class Settings:
     started: bool = False  # whether that run has a checkpoint
     restarted: bool = False  # whether this is the same job again, after a failure or a requeue
     automatic: tuple[str, ...] = ()  # the flags left at "auto", which the next launch should decide afresh
-    chosen: tuple[str, ...] = ()  # the flags that --strategy=auto has set besides
+    chosen: tuple[str, ...] = ()  # the other flags that --strategy=auto has set, such as hybrid_shard
     notes: tuple[str, ...] = ()  # shown with the plan
 
     def with_flags(self, **values: Any) -> "Settings":

@@ -19,7 +19,7 @@ from multinode.tasks.gpt import GPTTask
 from multinode.tasks.hooks import ExactMetrics, GlobalBatch, PipelineParallel, TensorParallel
 from multinode.tasks.loading import blame, overridden
 
-# Given the sizes of tensor, pipeline and context parallel, it says what is wrong with them, if anything.
+# A Problem takes the tensor, pipeline and context parallel sizes, and says why they cannot work, if so.
 Problem = Callable[[int, int, int], str | None]
 
 

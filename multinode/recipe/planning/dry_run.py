@@ -1,4 +1,4 @@
-"""--dry_run: try what can be tried without the queue, and say whether the job will fit."""
+"""--dry_run: check what can be checked without submitting a job, and say whether the job will fit."""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Report(NamedTuple):
 
 
 def report(plan: Plan, costs: Costs, alone: bool) -> Report:
-    """A dry run that is `alone` is one process, which can pose as any rank."""
+    """`alone` says that the dry run is a single process, which can pretend to be rank 0 of any job."""
     check_strategy(plan, costs.net)
     rows = [(name, in_units(size)) for name, size in state_sizes(plan.facts).items()]
     lines = [table([("strategy", "training state per device, without activations"), *rows])]
@@ -53,7 +53,7 @@ def report(plan: Plan, costs: Costs, alone: bool) -> Report:
 
 
 def check_strategy(plan: Plan, net: torch.nn.Module) -> None:
-    """What a strategy would refuse only as it wraps the model."""
+    """Refuse now what the strategy would refuse only later, when it wraps the model."""
     flags, task = plan.flags, plan.settings.task
     name = "fsdp" if plan.layout.splits_model else strategies.family(flags.strategy)
     groups = parameter_groups(task, net, flags.lr, flags.weight_decay)
@@ -66,7 +66,7 @@ def check_strategy(plan: Plan, net: torch.nn.Module) -> None:
 
 
 def try_for_real(plan: Plan, costs: Costs) -> None:
-    """Only real tensors tell a mistake in the task from something that fake ones cannot do."""
+    """Run a real batch, to tell a mistake in the task from an operation that fake tensors lack."""
     task, seed = plan.settings.task, plan.flags.seed
     module = TaskModule(task, build_model(task, seed), seed)
     module.materialize(torch.device("cpu"))
@@ -98,7 +98,7 @@ def verdict(plan: Plan, costs: Costs, fits: bool, may_split: bool) -> str:
 
 
 def remedies(plan: Plan, costs: Costs, may_split: bool) -> list[dict[str, Any]]:
-    """Sharding and smaller batches cost no compute. Then come recomputation and tensor parallel."""
+    """The changes to try, cheapest first: none, then activation checkpointing, then tensor parallel."""
     flags, steps = plan.flags, [dict[str, Any]()]
     if costs.task.blocks(costs.net):
         steps.append({"activation_checkpointing": True})

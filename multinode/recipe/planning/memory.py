@@ -29,7 +29,7 @@ def state_bytes(trainable: int, frozen: int, ranks: int, node: int) -> dict[str,
 def peak_memory(
     trace: Trace, flags: Flags, layout: Layout, strategy: str, stage: int = 0, scale: float = 1
 ) -> float:
-    """In bytes. `scale` is the batch size over the one that was traced."""
+    """A rank's peak memory in bytes. `scale` is the real batch size divided by the traced one."""
     passes, size, trained = (
         batch.accumulation(flags, layout.data),
         4 if flags.precision == "fp32" else 2,
@@ -42,9 +42,8 @@ def peak_memory(
         state = state_bytes(trained, trace.frozen // 4, layout.world_size, 1)[strategy] + average
         if flags.hybrid_shard:  # ZeRO-3 keeps a second copy of the weights in each node
             state += (4 * trained + trace.frozen) / len(layout.nodes[0])
-        if (
-            layout.world_size == passes == 1 and strategy == "ddp"
-        ):  # the gradients appear as the activations go
+        # With one rank and one pass, the gradients are allocated only as the activations are freed.
+        if layout.world_size == passes == 1 and strategy == "ddp":
             return state - 4 * trained + max(scale * live + sum(rest) for live, *rest in trace.moments)
         return state + max(scale * live + casts for live, casts, *_ in trace.moments)
 

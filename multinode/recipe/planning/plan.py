@@ -20,19 +20,19 @@ from multinode.tasks.hooks import GlobalBatch
 
 DEFAULT_STEPS = 1000
 ROOM = 0.6  # of a device's memory; what the training state may take if the activations are not known
-NEGLIGIBLE = 0.02  # sharding a smaller state than this could not make a job fit, so auto skips the trace
-# Of a device's memory. Whoever asks for sharding wants to save memory, and later batches may be longer than
-# the traced one. So a faster setting that nobody asked for must leave a wide margin.
+NEGLIGIBLE = 0.02  # if the state takes less than this share of a device, auto does not trace the model
+# A faster setting that nobody asked for may fill only this share of a device. Whoever asks for sharding wants
+# to save memory, and later batches may be longer than the traced one.
 COMFORTABLE = 0.6
 
-# It traces the model for each way to shard, and returns nothing if it cannot.
+# An OptionsOf gives the cost of each way to shard, or an empty list if the model cannot be traced.
 OptionsOf = Callable[[Flags, list[dict[str, Any]]], list[Option]]
 
 
 class Facts(NamedTuple):
     """What a plan depends on, besides the flags."""
 
-    hosts: Sequence[str]  # of each rank; a dry run plans for ranks that it does not start
+    hosts: Sequence[str]  # each rank's host; a dry run plans for ranks that it does not start
     devices: Sequence[DeviceInfo]
     trained: int  # parameters
     frozen: int
@@ -56,7 +56,7 @@ class Plan:
 
 
 def make_plan(settings: Settings, facts: Facts, options_of: OptionsOf) -> Plan:
-    """The batch sizes are decided already."""
+    """Decide the remaining flags. The batch sizes must have been decided before this call."""
     flags, total = settings.flags, batch.global_size(settings.flags)
     if isinstance(settings.task, GlobalBatch) and facts.samples[0] is None:
         raise InputError("GlobalBatch needs full batches on every rank, which a stream does not promise")
@@ -89,7 +89,7 @@ def make_plan(settings: Settings, facts: Facts, options_of: OptionsOf) -> Plan:
 
 
 def for_branch(plan: Plan, done: int) -> Plan:
-    """Under wsd, a branch of another length decays over all the steps that it adds."""
+    """Under --schedule=wsd, a --branch_from run of another length decays over all the steps that it adds."""
     settings, flags = plan.settings, plan.flags
     if not flags.branch_from or flags.schedule != "wsd" or "decay_steps" in settings.given:
         return plan
@@ -132,7 +132,8 @@ def choose_strategy(settings: Settings, facts: Facts, room: float, options_of: O
     settings = replace(
         settings.with_flags(**choice),
         chosen=tuple(without_strategy(choice)),
-        automatic=tuple(name for name in settings.automatic if name not in PLAIN),  # the run keeps these
+        # A resumed run keeps these choices, so they no longer count as automatic.
+        automatic=tuple(name for name in settings.automatic if name not in PLAIN),
     )
     return settings.with_notes(f"--strategy=auto is {as_flags(choice).removeprefix('--strategy=')}: {why}.")
 
@@ -166,11 +167,11 @@ def choose_sharding(settings: Settings, facts: Facts, room: float, options_of: O
 
 
 def faster_shardings(flags: Flags, hosts: Sequence[str]) -> list[dict[str, Any]]:
-    """The settings of this strategy that send less than its plain one, and hold more."""
+    """The options of this strategy that send less data than its plain form does, but use more memory."""
     if flags.strategy == "fsdp" and len(hosts) > 1:
         return [one for one in possible_shardings(hosts) if without_strategy(one)]
     is_open = flags.strategy.startswith("deepspeed") and deepspeed_json.leaves_hybrid_open(flags)
-    if is_open and suits_hybrid(hosts) and are_consecutive(hosts):  # as DeepSpeed needs them
+    if is_open and suits_hybrid(hosts) and are_consecutive(hosts):  # DeepSpeed needs consecutive ranks
         return [{"strategy": flags.strategy, "hybrid_shard": True}]
     return []
 
@@ -189,7 +190,7 @@ def memory_advice(flags: Flags) -> str | None:
 
 
 def check_hybrid(flags: Flags, hosts: Sequence[str]) -> list[str]:
-    """Returns the warnings."""
+    """Refuse --hybrid_shard on unequal nodes, and return a warning if it would gain nothing."""
     counts = Counter(hosts)
     if flags.hybrid_shard and len(set(counts.values())) > 1:
         raise InputError(f"--hybrid_shard needs as many ranks on each node, and they have {dict(counts)}")

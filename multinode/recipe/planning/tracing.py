@@ -1,4 +1,4 @@
-"""Follow the memory of one forward and backward pass of the real model, on fake tensors that take none."""
+"""Trace the memory of one forward and backward pass of the real model, on fake tensors that hold no data."""
 
 import contextlib
 import copy
@@ -32,7 +32,7 @@ from multinode.tasks.weights import separate_blocks
 
 @dataclass
 class Trace:
-    """Of one rank, before FSDP shards anything."""
+    """The sizes that were traced for one rank, before FSDP shards anything."""
 
     trained: int = 0  # parameters
     frozen: int = 0  # bytes
@@ -67,11 +67,11 @@ class Watching(TorchDispatchMode):
 
     def take_gradient(self, weight: Tensor) -> None:
         self.counts[2 + (weight in self.in_blocks)] += 4 * local(weight).numel()
-        weight.grad = None  # where it is kept depends on the strategy
+        weight.grad = None  # memory.py adds the gradients, since each strategy keeps them differently
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
-            return NotImplemented  # it comes back here with its shard
+            return NotImplemented  # DTensor then calls this method again with the local shard
         result = operation(*args, **kwargs or {})
         callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 12)
         if any("_sharding_prop" in frame.f_code.co_filename for frame, _ in callers):
@@ -97,7 +97,7 @@ def local(weight: Tensor) -> Tensor:
 
 
 def trace(task: Any, net: nn.Module, batch: Any, flags: Flags, layout: Layout) -> list[Trace]:
-    """One for each stage of the pipeline. Tensor and context parallel need pose_as_rank_0_of() first."""
+    """A trace for each pipeline stage. Under tensor or context parallel, call pose_as_rank_0_of() first."""
     mesh = DeviceMesh("cpu", layout.groups("tensor")[0]) if layout.tensor > 1 else None
     traces, x = [], None
     # torch would log the traceback of an operation that fails, which we report ourselves.
@@ -150,10 +150,10 @@ def fake_copy(net: nn.Module, fake: FakeTensorMode) -> nn.Module:
 
 
 def pose_as_rank_0_of(world_size: int) -> None:
-    """Give a job of one process many ranks, whose collectives send nothing. This cannot be undone."""
+    """Make this process rank 0 of a fake process group, which sends nothing. This cannot be undone."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     hook = sys.excepthook
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    sys.excepthook = hook  # init_process_group() puts its own there
+    sys.excepthook = hook  # init_process_group() has replaced the hook with its own

@@ -16,9 +16,9 @@ warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \
 
 
 def options(model: nn.Module) -> dict[str, Any]:
-    """For DistributedDataParallel."""
+    """The arguments that we pass to DistributedDataParallel."""
     # A bucket is sent once it is full, while the backward pass goes on. A small model, or LoRA's adapters,
-    # would fill DDP's 25 MB only at the very end, and then nothing would be hidden behind compute.
+    # would fill DDP's 25 MB only at the very end, and then no communication would overlap with compute.
     megabytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad) // 2**20
     return {
         "bucket_cap_mb": max(1, megabytes // 8) if megabytes < 8 * 25 else None,
@@ -29,5 +29,5 @@ def options(model: nn.Module) -> dict[str, Any]:
 
 
 def bf16_all_reduce(group: Any, bucket: GradBucket) -> Future[Tensor]:
-    """For register_comm_hook(), which refuses torch's own hook by its name where there is no NCCL."""
+    """torch's bf16 hook under another name, since register_comm_hook() refuses that name without NCCL."""
     return bf16_compress_hook(group, bucket)

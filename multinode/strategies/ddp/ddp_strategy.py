@@ -12,12 +12,12 @@ from multinode.lightning.strategy import JobStrategy
 
 class Strategy(JobStrategy, DDPStrategy):
     def configure_ddp(self) -> None:
-        if self.job.world_size > 1:  # alone, DDP would only copy the gradients
+        if self.job.world_size > 1:  # with a single rank, DDP would only copy the gradients
             super().configure_ddp()
 
     def _register_ddp_hooks(self) -> None:
         super()._register_ddp_hooks()
-        if self._ddp_comm_hook and self.root_device.type == "cpu":  # where Lightning would ignore it
+        if self._ddp_comm_hook and self.root_device.type == "cpu":  # Lightning ignores the hook on a CPU
             self.model.register_comm_hook(self._ddp_comm_state, self._ddp_comm_hook)  # type: ignore[union-attr,operator]
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
@@ -26,8 +26,8 @@ class Strategy(JobStrategy, DDPStrategy):
 
     def setup_optimizers(self, trainer: L.Trainer) -> None:
         super().setup_optimizers(trainer)
-        # Set to None, gradients would accumulate in new memory beside DDP's buckets. But for a parameter
-        # that may go unused, a gradient of zero and none at all differ.
+        # Gradients that are set to None would accumulate in new memory beside DDP's buckets, so we zero them.
+        # If parameters may go unused, we cannot: the optimizer skips None, but applies a zero.
         options = self._ddp_kwargs
         in_buckets = options.get("gradient_as_bucket_view") and not options.get("find_unused_parameters")
         if in_buckets and self.job.world_size > 1:

@@ -50,7 +50,7 @@ class Strategy(JobStrategy, DeepSpeedStrategy):
 
     def setup_environment(self) -> None:
         self.refuse_callbacks()
-        DDPStrategy.setup_environment(self)  # past DeepSpeedStrategy's, which refuses CPUs
+        DDPStrategy.setup_environment(self)  # skips DeepSpeedStrategy's version, which refuses CPUs
         precision = self.precision_plugin.precision
         if precision not in ("32-true", "bf16-mixed"):
             raise InputError(f"precision={precision} would keep no fp32 weights: use bf16-mixed or 32-true")
@@ -70,7 +70,8 @@ class Strategy(JobStrategy, DeepSpeedStrategy):
         zero.materialize(model, self.job.device, self.settings)
 
     def _format_config(self) -> None:
-        self._format_batch_size_and_grad_accum_config()  # and not the precision, which would cast the weights
+        # The parent also sets the precision here, which would cast the weights.
+        self._format_batch_size_and_grad_accum_config()
 
     def setup(self, trainer: L.Trainer) -> None:
         if self.engine and trainer.state.fn != "fit":  # a second engine would shard the shards again
@@ -84,7 +85,7 @@ class Strategy(JobStrategy, DeepSpeedStrategy):
             module.register_forward_hook(lambda *_: stack.close(), always_call=True)
         super().setup(trainer)
         self.engine = self.model
-        # Stage 3's hooks would rebuild each list and tuple in the batch, so it passes them in one object.
+        # Stage 3's hooks would rebuild each list and tuple in the batch, so we hide the batch in an object.
         module = trainer.lightning_module
         module.register_forward_pre_hook(lambda _, args: SimpleNamespace(args=args), prepend=True)
         module.register_forward_pre_hook(lambda _, packed: packed[0].args)
@@ -95,10 +96,10 @@ class Strategy(JobStrategy, DeepSpeedStrategy):
 
     @property
     def handles_gradient_accumulation(self) -> bool:
-        return False  # DeepSpeed's own count would run on across epochs, and not step at their last batch
+        return False  # DeepSpeed would count batches across epochs, and not step at an epoch's last batch
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # the engine knows from the boundary below whether to exchange gradients
+        return nullcontext()  # on_train_batch_start() tells the engine when to exchange gradients
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         assert self.lightning_module

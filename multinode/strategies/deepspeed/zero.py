@@ -26,15 +26,15 @@ def join(job: Job, config: dict[str, Any], hybrid_shard: bool, source: object) -
     """Point DeepSpeed at the job's process group, and complete the configuration that came from `source`."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # It takes LOCAL_RANK for the index of the GPU, which is wrong when the launcher shows us just one.
+    # DeepSpeed takes LOCAL_RANK for the GPU's index, which is wrong if the launcher shows a rank one GPU.
     os.environ["LOCAL_RANK"] = str(job.device.index or 0)
-    # Without a GPU it would compile this for minutes, though only inference uses it.
+    # Without a GPU, DeepSpeed would spend minutes compiling this operator, which only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(job.backend, auto_mpi_discovery=False, dist_init_required=False)
 
     config = config | {"zero_allow_untested_optimizer": True}
-    config["zero_force_ds_cpu_optimizer"] = False  # its own takes minutes to compile
-    # Its throughput timer would wait for the GPU at every forward pass and step.
+    config["zero_force_ds_cpu_optimizer"] = False  # DeepSpeed's own CPU optimizer takes minutes to compile
+    # DeepSpeed's throughput timer would wait for the GPU at every forward pass and step.
     config.setdefault("timers", {"throughput": {"synchronized": False}})
     if hybrid_shard:
         group = parts_of(job).group
@@ -61,8 +61,8 @@ def materialize(model: Any, device: torch.device, config: dict[str, Any]) -> Non
         return model.materialize(device)
     blocks: Iterable[nn.Module] = model.materialize_blocks(device)
     for block in blocks:
-        # Not `with zero.Init():`, under which weights are empty and the task's initialisation does nothing.
-        node = groups._ZERO_PARAM_INTRA_PARALLEL_GROUP  # hpZ's, which may be made only once
+        # We avoid `with zero.Init():`, in which weights are empty and the task could not initialize them.
+        node = groups._ZERO_PARAM_INTRA_PARALLEL_GROUP  # hybrid sharding's group may be made only once
         deepspeed.zero.Init(
             block, config_dict_or_path=config, dtype=torch.float32, zero_param_parallel_group=node
         )
@@ -74,7 +74,7 @@ def before_step(engine: Any, max_norm: float, scaler: Scaler) -> None:
 
 
 def after_step(engine: Any, scaler: Scaler) -> Tensor:
-    engine.optimizer.loss_scale = 1.0  # or it would scale the next losses a second time
+    engine.optimizer.loss_scale = 1.0  # otherwise DeepSpeed would scale the next losses a second time
     if engine.zero_optimization_stage() == 3:
         gather_after_writes(engine.optimizer)
     scaler.update(norm := grad_norm(engine))
@@ -123,12 +123,12 @@ class ZeroWeights(Weights):
 
     def after_loading(self) -> None:
         if self.stage == 3:
-            self.zero.empty_partition_cache()  # small weights stay gathered, with their old values
-        self.zero.refresh_fp32_params()  # its own copy of the old weights would come back after a step
+            self.zero.empty_partition_cache()  # small weights would stay gathered, with their old values
+        self.zero.refresh_fp32_params()  # otherwise the next step would restore the old weights
         weight: Any
         if self.stage == 3:
             for weight in self.parameters.values():
-                weight.ds_secondary_tensor = None  # hpZ's copy of them, which the next pass would use
+                weight.ds_secondary_tensor = None  # hybrid sharding's copy still has the old values
             gather_after_writes(self.zero)
 
 

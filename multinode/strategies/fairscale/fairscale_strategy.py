@@ -19,11 +19,11 @@ class Strategy(JobStrategy, DDPStrategy):
         self.wrapped, self.oss = sharding.wrap(self.model, self.only_optimizer(), self.world_size)
         self.model = self.wrapped
         self.replace_optimizer(self.oss)
-        # For gradient_clip_val. torch's own function would see only the gradients that this rank has kept.
+        # This serves gradient_clip_val. torch's clipping would see only this rank's share of the gradients.
         self.precision_plugin.clip_grad_by_norm = lambda _, value: self.clip_gradients(value)  # type: ignore[method-assign,assignment]
 
     def setup_optimizers(self, trainer: L.Trainer) -> None:
-        """Done in configure_ddp()."""
+        """Do nothing, since configure_ddp() has made the optimizer already."""
 
     def on_validation_end(self) -> None:
         # Lightning puts the wrapper in eval mode and leaves it there, where it reduces no gradients.

@@ -21,7 +21,7 @@ def wrap(module: nn.Module, plain: Optimizer, world_size: int) -> tuple[ShardedD
         reduce_buffer_size=0,  # with buckets, optimizer.zero_grad() leaves wrong gradients behind
         broadcast_buffers=False,  # once before each validation is enough
         sync_models_at_startup=False,  # every rank has made the same weights
-        auto_refresh_trainable=False,  # or it would look at every parameter in every pass
+        auto_refresh_trainable=False,  # otherwise FairScale checks every parameter in every pass
         warn_on_trainable_params_changed=False,
     )
     return wrapped, optimizer

@@ -26,7 +26,7 @@ def shard(
     reduce_dtype: torch.dtype,
     keep_whole: bool,
 ) -> None:
-    """For Lightning. vanilla.py has the same calls in its class FSDP, with the reasons."""
+    """Shard each block, for Lightning. The class FSDP in vanilla.py makes the same calls, and says why."""
     policy = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
     for block in blocks:
         prepare(block, mesh, policy)
@@ -61,7 +61,7 @@ def register_step(module: Any, name: str) -> None:
 
 
 def no_view(output: Tensor) -> Tensor:
-    # nn.Linear returns a view. Changed in place, as by `x += y`, it would lose FSDP's hook and its gradients.
+    # nn.Linear returns a view, which would lose FSDP's hook and its gradients if `x += y` changed it.
     return output.clone() if output._is_view() and output.requires_grad else output
 
 

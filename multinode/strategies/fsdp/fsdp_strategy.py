@@ -48,7 +48,7 @@ class Strategy(JobStrategy, ModelParallelStrategy):
 
     def setup(self, trainer: L.Trainer) -> None:
         module = trainer.lightning_module
-        if not self.sharded():  # the module has left that to us
+        if not self.sharded():  # the module has not sharded itself in configure_model()
             self.copy_weights_from_rank_0()
             blocks = [*separate_blocks(module, Task().blocks(module)), module]
             mesh = fsdp.make_mesh(self.job, self.layout)

@@ -20,7 +20,7 @@ class Strategy(JobStrategy, DDPStrategy):
 
     def configure_ddp(self) -> None:
         self.copy_weights_from_rank_0()
-        ring.join(self.job)  # and the model stays unwrapped
+        ring.join(self.job)  # the model needs no wrapper under Horovod
 
     def setup_optimizers(self, trainer: L.Trainer) -> None:
         super().setup_optimizers(trainer)
@@ -29,9 +29,8 @@ class Strategy(JobStrategy, DDPStrategy):
         self.replace_optimizer(self.wrapped)
 
     def post_backward(self, closure_loss: Tensor) -> None:
-        if (
-            not self.trainer.fit_loop._should_accumulate()
-        ):  # clipping and the hooks must see the mean gradient
+        # Clipping and the hooks must see the mean gradient, so we wait for it after a step's last pass.
+        if not self.trainer.fit_loop._should_accumulate():
             ring.wait_for_gradients(self.wrapped)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:

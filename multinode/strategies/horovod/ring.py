@@ -1,4 +1,4 @@
-"""The calls to Horovod that both scripts make. It starts here with no MPI and no horovodrun."""
+"""The calls to Horovod that both scripts make. They start it without MPI and without horovodrun."""
 
 import os
 import threading
@@ -33,7 +33,7 @@ def join(job: Job) -> None:
         "GLOO_RENDEZVOUS_PORT": job.once(lambda: server and server.server_address[1]),
         "GLOO_IFACE": parts.hardware.interface,
         "GLOO_TIMEOUT_SECONDS": int(LIBRARY_TIMEOUT.total_seconds()),
-        "STALL_CHECK_DISABLE": 1,  # the watchdog does that
+        "STALL_CHECK_DISABLE": 1,  # our watchdog reports stalled ranks
         "HOSTNAME": parts.hardware.info.host,
         "RANK": job.rank,
         "SIZE": job.world_size,
@@ -46,14 +46,14 @@ def join(job: Job) -> None:
     # Horovod sends once per cycle. In the default of 1 ms, few gradients are ready to be sent together.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
     hvd.init()
-    job.barrier()  # everyone is through
+    job.barrier()  # all ranks must finish init() before the server stops
     if server:
         server.shutdown()
         server.server_close()
 
 
 def wrap(model: nn.Module, plain: Optimizer, passes: int) -> Any:
-    # No broadcast_optimizer_state(): on a fresh optimizer it takes a step of its own.
+    # We skip broadcast_optimizer_state(), which would take a step of its own on a new optimizer.
     return hvd.DistributedOptimizer(plain, model.named_parameters(), backward_passes_per_step=passes)
 
 

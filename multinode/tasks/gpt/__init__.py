@@ -129,7 +129,7 @@ class GPTTask(TextTask, TensorParallel, PipelineParallel):
         return windows.write_bytes(files, self.row_reading(), out)
 
     def differs_from_format_1(self) -> str | None:
-        """Those runs also knew a folder with train.bin and val.bin, and took both for raw uint16."""
+        """Runs of format 1 could also read a folder with train.bin and val.bin, both as raw uint16."""
         from multinode.formats import token_files
 
         files = self.data_files()
@@ -160,7 +160,7 @@ class GPTTask(TextTask, TensorParallel, PipelineParallel):
         return model.GPT(*sizes, self.dropout, self.bias is not False)
 
     def llama_config(self) -> dict[str, Any]:
-        """By the names of transformers' config.json."""
+        """The model's configuration, under the names that transformers' config.json uses."""
         return {
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
@@ -197,7 +197,7 @@ class GPTTask(TextTask, TensorParallel, PipelineParallel):
         return len(batch) * self.seq_len
 
     def flops_per_token(self, parameters: int) -> float:
-        # As in the PaLM paper: 6 for each weight that multiplies, and attention's two products.
+        # As in the PaLM paper, count 6 FLOPs for each weight in a matrix product, plus those of attention.
         looked_up = self.vocab_size * (not self.tie_embeddings) if self.builds_llama else self.seq_len
         return 6 * (parameters - looked_up * self.width) + 12 * self.layers * self.width * self.seq_len
 
@@ -232,7 +232,7 @@ class GPTTask(TextTask, TensorParallel, PipelineParallel):
         return cls.export is GPTTask.export and stored.get("architecture") != "llama"
 
     def export(self, weights: dict[str, Tensor], path: Path) -> Path:
-        """A Llama becomes a folder for from_pretrained."""
+        """Export the weights. A Llama is written as a folder that from_pretrained() can load."""
         written = super().export(weights, path)
         if not self.builds_llama or path.suffix == ".safetensors":
             return written

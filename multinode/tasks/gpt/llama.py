@@ -12,7 +12,7 @@ def rotate(x: Tensor, theta: float) -> Tensor:
     """Rotary positions: pairs of features turn by an angle that grows with the position."""
     length, size = x.shape[-2:]
     speeds = theta ** -(torch.arange(0, size, 2, device=x.device) / size)
-    # The angles are in fp32, since bf16 cannot count so far.
+    # The angles are in fp32, since bf16 cannot represent large positions exactly.
     angles = torch.arange(length, device=x.device)[:, None] * speeds
     (first, second), cos, sin = x.float().chunk(2, dim=-1), angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).type_as(x)
@@ -35,7 +35,7 @@ class Attention(nn.Module):
         return self.o_proj(self.attend(q, k, v).transpose(1, 2).flatten(2))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Each is batch, head, position, feature. Several heads of q share one of k and v."""
+        """The shapes are (batch, head, position, feature). Several heads of q share one of k and v."""
         q, k, dropout = rotate(q, self.theta), rotate(k, self.theta), self.dropout * self.training
         # On CUDA, only the flash and cuDNN kernels take shared heads. They run neither in fp32 nor on the
         # older GPUs that train in fp16, and torch would fall back to keeping the whole matrix of scores.

@@ -26,7 +26,7 @@ class Block(nn.Module):
         return x + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), dropout)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Each is batch, head, position, feature."""
+        """The shapes are (batch, head, position, feature)."""
         return F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=True)
 
 

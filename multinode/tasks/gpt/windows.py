@@ -17,7 +17,7 @@ from multinode.formats import rows, text_files
 from multinode.formats.tally import Tally, read_tally
 from multinode.formats.token_files import Shard
 
-MOST_HELD_OUT = 10**7  # tokens of token files
+MOST_HELD_OUT = 10**7  # the most tokens that are held out from token files for validation
 
 
 class TokenFile:
@@ -28,7 +28,7 @@ class TokenFile:
         self.name, self.tokens, self.size = str(shard.file), shard.tokens, np.dtype(shard.dtype).itemsize
 
     def read(self, first: int, count: int) -> np.ndarray:
-        # Not a memory map, which kills the process with SIGBUS if the file has become shorter.
+        # We avoid a memory map, which kills the process with SIGBUS if the file has become shorter.
         descriptor = opened(self.shard.file, self.version).fileno()
         data = os.pread(descriptor, count * self.size, self.shard.offset + first * self.size)
         if version(os.fstat(descriptor)) != self.version:
@@ -71,7 +71,8 @@ class Windows:
         number = bisect.bisect_right(self.starts, position) - 1
         shard, offset = self.shards[number], position - self.starts[number]
         ids = shard.read(offset, min(count, shard.tokens - offset)).astype(np.int64)
-        if (unsigned := ids.view(np.uint64)).max() >= self.vocab:  # on a GPU, this is a "device-side assert"
+        # On a GPU, such a token would end the job with only a "device-side assert".
+        if (unsigned := ids.view(np.uint64)).max() >= self.vocab:
             raise InputError(
                 f"{shard.name}: token {ids[unsigned.argmax()]} at position {offset + unsigned.argmax()} is "
                 f"outside the vocabulary, --vocab_size={self.vocab}. Check that and --token_dtype."
@@ -81,7 +82,7 @@ class Windows:
 
 @functools.lru_cache(maxsize=256)  # a process may hold only so many files open
 def opened(file: Path, version: tuple[int, int]) -> BinaryIO:
-    """`version` keeps a file apart from an earlier one of the same name."""
+    """Open a file once. `version` is part of the cache's key, so a changed file is opened again."""
     return file.open("rb", buffering=0)
 
 
@@ -90,7 +91,7 @@ def version(status: os.stat_result) -> tuple[int, int]:
 
 
 def windows(shards: Shards, name: str, hold_out: bool, seq_len: int, vocab: int) -> list[Windows]:
-    """One set of all the tokens, or with `hold_out` a second of the last tenth."""
+    """The training and the validation windows. Only with `hold_out` does the second set get any tokens."""
     total = sum(shard.tokens for shard in shards)
     split = int(total * 0.9) if hold_out else total
     if shards and isinstance(shards[0], TokenFile) and shards[0].size > 1:
@@ -103,7 +104,7 @@ def windows(shards: Shards, name: str, hold_out: bool, seq_len: int, vocab: int)
                 f"--data: {name} is {'too short' if total else 'empty'}: {part} has {tokens} tokens, and "
                 f"--seq_len={seq_len} needs {seq_len + 1}"
             )
-        # A wrong vocabulary shows at once. The rest of a large corpus is checked as it is read.
+        # Check samples now, so that a wrong vocabulary shows at once. The rest is checked as it is read.
         for position in range(made.first, made.end, max(2**16, tokens // 16)):
             made.read(position, min(2**16, made.end - position))
     return sets

@@ -29,7 +29,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()  # every rank would draw its own
 transformers.AttentionInterface.register("sdpa", attention.sdpa)
 
-# Their loss is the plain cross-entropy of the output layer, which we can therefore compute in chunks.
+# These models' loss is the plain cross-entropy of the output layer, so we can compute it in chunks.
 PLAIN_LOSS = ("gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
 
 
@@ -61,7 +61,7 @@ class HFTask(TextTask, TensorParallel):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        # A model of its own needs real weights.
+        # Our initialize() can load only our own model, so a subclass's model is built with its weights.
         if "build_model" in vars(cls) and "initialize" not in vars(cls):
             cls.initialize = Task.initialize  # type: ignore[method-assign]
 
@@ -87,7 +87,8 @@ class HFTask(TextTask, TensorParallel):
         super().prepare()
 
     def fetch_if_missing(self) -> None:
-        for local_files_only in (True, False):  # without internet, asking the Hub for news takes minutes
+        # The cache comes first, since without internet a request to the Hub takes minutes to fail.
+        for local_files_only in (True, False):
             try:
                 return self.fetch(local_files_only)
             except (OSError, ValueError) as error:
@@ -124,7 +125,7 @@ class HFTask(TextTask, TensorParallel):
         tokenizer = self.tokenizer()
         known = pretrained.generation_config(self.model, self.base_config).eos_token_id
         ids = [tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])]
-        # A config may name an ordinary token, since its class has a default.
+        # A config's default eos_token_id may be an ordinary token, so only added tokens count.
         return Template(tokenizer, [id for id in ids if id in tokenizer.added_tokens_decoder])
 
     def row_reading(self) -> rows.Reading:
@@ -162,7 +163,7 @@ class HFTask(TextTask, TensorParallel):
                 f"--data: {name} is {'too short' if count or tally.rows else 'empty'}: training and "
                 f"validation each need a sample, and it has {count}."
             )
-        if not overridden(self, "build_model"):  # which may make the embeddings larger
+        if not overridden(self, "build_model"):  # a subclass may have enlarged the embeddings
             self.check_vocabulary(tally, self.base_config.get_text_config().vocab_size)
         if self.packs(tally):
             self.check_packing()
@@ -185,7 +186,7 @@ class HFTask(TextTask, TensorParallel):
             if not pretrained.isolates_packed_samples(self.base_config):
                 raise InputError(f"{self.model} would let packed samples see each other. Pass --pack=false.")
 
-        with torch.random.fork_rng([]):  # only the rank that comes first builds a model here
+        with torch.random.fork_rng([]):  # only one rank builds this model, so its RNG must not advance
             cache.cached([], f"packs {transformers.__version__} {self.base_config}", check)
 
     def describe(self, model: Any, dry_run: bool) -> list[str]:
@@ -233,7 +234,7 @@ class HFTask(TextTask, TensorParallel):
         return sentence.startswith(kept) or super().always_was(sentence)
 
     def differs_from_format_1(self) -> str | None:
-        """Those runs also knew JSON Lines, if each row had a text."""
+        """Runs of format 1 could also read JSON Lines, if each row had a text."""
         source, *others = sources.resolve(self.data)
         tallies = [read_tally(path)[0] for path in self.cached_copies()]
         if any("chats" in tally.counts or tally.notes for tally in tallies):
@@ -248,9 +249,9 @@ class HFTask(TextTask, TensorParallel):
         return bool(getattr(self.base_config.get_text_config(), "output_router_logits", False))
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        # The term that balances the experts would count the padding.
+        # The experts' load-balancing loss would count padding, so such a model gets no extra padding.
         batch = packing.collate(samples, 0 if self.balances_experts else self.seq_len)
-        if self.unchanged:  # found here, since finding them on the GPU would make every step wait for it
+        if self.unchanged:  # on the GPU, finding these positions would make the CPU wait in every step
             batch["trained"] = packing.trained_places(batch["labels"])
         return batch
 
@@ -275,7 +276,7 @@ class HFTask(TextTask, TensorParallel):
                 )
             if not self.lora_rank:
                 return model
-            if self.lora_output is None:  # flags.json gets the result, for an export has no data to look at
+            if self.lora_output is None:  # the choice goes into flags.json, since an export has no data
                 self.lora_output = self.has_chats() and self.never_saw_closing_token(model)
             alpha = self.lora_alpha or 2 * self.lora_rank
             return lora.add_adapters(model, self.lora_rank, alpha, self.lora_output)
@@ -344,7 +345,7 @@ class HFTask(TextTask, TensorParallel):
                 f"peft stops where the base model does. Pass eos_token_id={stops} to generate(), or export "
                 "with --merge."
             )
-        # Adapters never change the embeddings, which peft would save beside one on the output layer.
+        # peft would save the embeddings too if the output layer has an adapter, but they never change.
         ours = has_adapters(model) and not overridden(self, "build_model")
         model.save_pretrained(path, **({"save_embedding_layers": False} if ours else {}))
         generation.to_json_file(path / "generation_config.json")

@@ -1,4 +1,4 @@
-"""transformers' "sdpa" attention, in a form whose memory is not quadratic in fp32 and fp16 either."""
+"""transformers' "sdpa" attention, changed so that its memory is not quadratic in fp32 and fp16."""
 
 from types import SimpleNamespace
 from typing import Any

@@ -40,7 +40,7 @@ def first_of(names: Names, has: set[str]) -> str | None:
 
 
 def is_chat(has: set[str]) -> bool:
-    """Whether these columns are enough for one."""
+    """Whether these columns are enough to make a chat."""
     return bool(first_of(CHATS, has) or (first_of((*QUESTIONS, "input"), has) and first_of(ANSWERS, has)))
 
 
@@ -108,7 +108,7 @@ def question_and_answer(columns: Columns, has: set[str]) -> tuple[list[Message],
 
 
 def is_messages_as_text(value: Any, name: str) -> bool:
-    """Other JSON is text like any, such as an answer that lists people with their roles."""
+    """Whether a string holds messages as JSON. An answer that lists people with their roles does not."""
     if not (name in OPENING_ROLES and isinstance(value, str) and (found := FIRST_ROLE.match(value))):
         return False
     role = found[1].lower()
@@ -137,12 +137,12 @@ def message(item: dict[str, Any], column: str) -> Message:
     found = {key: value for key, value in item.items() if value is not None and value != []}
     role, content = found.pop("role", found.pop("from", None)), found.pop("content", found.pop("value", None))
     role = role.strip().lower() if isinstance(role, str) else None
-    if role == "function_call":  # ShareGPT's way to write one
+    if role == "function_call":  # ShareGPT's form of a tool call
         found["tool_calls"], content = (
             [{"type": "function", "function": f} for f in objects(content, role)],
             "",
         )
-    elif call := found.pop("function_call", None):  # and OpenAI's earlier one
+    elif call := found.pop("function_call", None):  # OpenAI's older form of a tool call
         found["tool_calls"] = [{"type": "function", "function": call}]
     if calls := objects(found.pop("tool_calls", []), "tool_calls"):
         found["tool_calls"], content = [tool_call(call) for call in calls], content or ""
@@ -157,7 +157,7 @@ def message(item: dict[str, Any], column: str) -> Message:
 
 
 def tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """With its arguments as an object, which OpenAI's files hold as JSON text."""
+    """The call with its arguments parsed, since OpenAI's files hold them as JSON text."""
     function = call.get("function", call)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise Unusable("a tool call has no name")
@@ -168,7 +168,7 @@ def tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    """A call or a tool with other values, which it holds either itself or under "function"."""
+    """A copy of a call or a tool with changed values, which may be nested under the key "function"."""
     function = call.get("function")
     return call | ({"function": function | changes} if isinstance(function, dict) else changes)
 
@@ -197,7 +197,7 @@ def text_in(value: Any, name: str) -> str:
 
 
 def without_nulls(value: Any) -> Any:
-    """In a Parquet or Arrow file, each object has the keys of all the others, filled with nulls."""
+    """Drop nulls, since Parquet and Arrow give each object the keys of all others, filled with nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -17,7 +17,7 @@ def add_adapters(model: Any, rank: int, alpha: float, on_output: bool) -> Any:
         linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D))
         targets = sorted({name.rpartition(".")[2] for name in linear})
     config = peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules=targets)
-    with warnings.catch_warnings(action="ignore"):  # that it has adapted to GPT-2's transposed layers
+    with warnings.catch_warnings(action="ignore"):  # peft warns about GPT-2's transposed layers
         return peft.get_peft_model(model, config)
 
 

@@ -16,11 +16,13 @@ from multinode.formats import cache
 from multinode.formats.tally import read_tally
 
 IGNORED = -100  # the label that transformers leaves out of the loss
-WIDTH_STEP = 128  # cuDNN makes a new plan for attention, which is slow, for each width that it meets
+# A batch's width is rounded up to a multiple of this, since cuDNN makes a new plan for attention, which is
+# slow, for each width that it meets.
+WIDTH_STEP = 128
 
 
 class Writer:
-    """The file has all tokens, and then where each sample starts and the last one ends."""
+    """Writes all tokens, followed by the offset of each sample's start and of the last one's end."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.starts = file, array("q", [0])
@@ -74,7 +76,7 @@ class Samples:
 
 
 class Rows:
-    """Which samples share each row. It is worked out once, and all ranks map it."""
+    """Which samples share each row. This is computed once, into a file that all ranks memory-map."""
 
     def __init__(self, path: Path, chosen: range, sample_starts: np.ndarray, size: int) -> None:
         def write(file: Path) -> None:
@@ -95,8 +97,8 @@ def pack(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     Returns the samples in the order of their rows, and where among them each row starts and the last ends.
     """
     order, rows, count = np.argsort(-lengths, kind="stable"), array("i"), 0
-    waiting: dict[int, array[int]] = {}  # the rows that have so much room
-    rooms: list[int] = []  # its keys, in order
+    waiting: dict[int, array[int]] = {}  # the rows, by how much room they have left
+    rooms: list[int] = []  # the keys of `waiting`, sorted
     for length in map(int, lengths[order]):
         if (place := bisect.bisect_left(rooms, length)) == len(rooms):
             row, room, count = count, size, count + 1
@@ -129,7 +131,7 @@ def collate(rows: list[Any], widest: int) -> dict[str, Tensor]:
             start += len(sample)
     labels = np.where((stored < 0) | (positions == 0), IGNORED, stored)
     batch = {"input_ids": np.where(stored < 0, ~stored, stored), "labels": labels}
-    if any(len(row) > 1 for row in rows):  # where positions start again, transformers lets no token look back
+    if any(len(row) > 1 for row in rows):  # transformers keeps samples apart where positions restart at 0
         batch["position_ids"] = positions
     return {name: torch.from_numpy(values) for name, values in batch.items()}
 

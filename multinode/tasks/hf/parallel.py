@@ -22,7 +22,7 @@ def plan(model: Any) -> dict[str, str]:
         names[model.get_output_embeddings()]: "logits",
     }
     # Inside attention or an MLP, a rank sees only its own heads. A weight there that the plan leaves out
-    # would silently get a part of its gradient.
+    # would silently get only a part of its gradient.
     split = {pattern.rpartition(".")[0] + ".*" for pattern, style in styles.items() if style == "colwise"}
     for name, _ in model.named_parameters():
         inside = any(fnmatch.fnmatch(name, pattern) for pattern in split)

@@ -32,7 +32,7 @@ def inspect(name: str, config: Any, own_output: bool) -> Base:
 
 
 def weight_files(model: str, local_files_only: bool = True) -> list[str]:
-    """Its safetensors files, which are fetched if that is allowed. Some models have none."""
+    """The model's safetensors files, downloaded unless `local_files_only`. Some models have none."""
 
     def find(name: str) -> str | None:
         options: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
@@ -52,7 +52,7 @@ def weight_files(model: str, local_files_only: bool = True) -> list[str]:
 
 
 def without_weights(config: Any) -> Any:
-    """Its parameters are on the meta device. Buffers that it computes, such as rotary angles, are real."""
+    """The model with its parameters on the meta device. Computed buffers, like rotary angles, are real."""
 
     def to_meta(module: nn.Module, name: str, weight: Any) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
@@ -62,7 +62,7 @@ def without_weights(config: Any) -> Any:
 
 
 def find_tensor(files: list[str], ending: str) -> Tensor | None:
-    """By its name, with or without that of the model in front."""
+    """Find a saved tensor by its name, which may or may not have the model's prefix in the file."""
     for file in files:
         with safe_open(file, "pt") as opened:
             for key in opened.offset_keys():
@@ -88,7 +88,7 @@ def generation_config(model: str, config: Any) -> Any:
 
 
 def locate(model: Any, files: list[str]) -> Places | None:
-    """None if transformers has to convert any tensor while it loads."""
+    """The file and key of each of the model's tensors, or None if transformers must convert any."""
     saved: dict[str, tuple[str, list[int]]] = {}
     for file in files:
         with safe_open(file, "pt") as opened:
@@ -116,7 +116,7 @@ def load(name: str, module: nn.Module, places: Places) -> None:
 
 @torch.no_grad()
 def isolates_packed_samples(config: Any) -> bool:
-    """Try it on one random layer. A model that ignores position_ids would let samples see each other."""
+    """Whether the model keeps packed samples apart by their position_ids, tried on one random layer."""
     small = copy.deepcopy(config)
     text = small.get_text_config()
     if kinds := getattr(text, "layer_types", None):

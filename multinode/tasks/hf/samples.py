@@ -28,7 +28,7 @@ class Converter:
         self.tally, self.writer = Tally(), packing.Writer(out)
         self.begin, self.end = tokenizing.added_first(self.tokenizer), self.tokenizer.eos_token
         self.end_id = self.tokenizer.eos_token_id
-        if self.tokenizer.is_fast:  # its file may ask for both
+        if self.tokenizer.is_fast:  # tokenizer.json may turn on truncation and padding
             self.tokenizer.backend_tokenizer.no_truncation()
             self.tokenizer.backend_tokenizer.no_padding()
         self.read_keys = {"role", "content", "tool_calls", "tool_call_id", *chat.REASONING}
@@ -113,7 +113,7 @@ class Converter:
         if (bare := tokenizing.without_ends(text, self.begin, self.end if ends else None)) != text:
             self.tally.note(SPECIAL_TOKENS, place)
         ids = tokenizing.encode(self.tokenizer, bare)
-        if ids[-1:] == [self.end_id] and ends and not bare.endswith(self.end):  # the tokenizer has added it
+        if ids[-1:] == [self.end_id] and ends and not bare.endswith(self.end):  # the tokenizer added the end
             self.tally.note("Texts that the tokenizer ends by itself", place)
         elif ends and self.end:
             ids.append(self.end_id)
@@ -124,7 +124,7 @@ class Converter:
             self.writer.add(np.array(ids[start : start + self.seq_len], "<i4"))
 
     def encode(self, text: str, spans: list[Span]) -> np.ndarray:
-        """The tokens as packing stores them. One that overlaps an answer is trained."""
+        """Tokenize a chat. Tokens outside the answers' `spans` are stored as ~id, and are not trained on."""
         if not self.tokenizer.is_fast:
             raise InputError("finding the answers in a chat needs a model that has a tokenizer.json")
         rows.whole_characters(text, "messages")
@@ -143,7 +143,7 @@ class Converter:
             self.tally.counts[name] = self.tally.counts.get(name, 0) + number
 
     def keep_as_example(self, kind: str, place: str) -> None:
-        """The next sample, if it is the first of its kind."""
+        """Remember the next sample as an example for the plan, if it is the first of its kind."""
         self.tally.examples.setdefault(kind, (len(self.writer), place))
 
 

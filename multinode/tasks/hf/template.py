@@ -1,6 +1,6 @@
 """Write a chat with a model's chat template, and find the answers in that text.
 
-A template is a program, so its habits are found out by trying it on chats that we make up.
+A template is a program, so we learn how it behaves by rendering chats that we make up.
 """
 
 import functools
@@ -18,8 +18,8 @@ from multinode.formats import tokenizing
 from multinode.formats.rows import Refused
 from multinode.tasks.hf.chat import REASONING, Chat, Message, with_function
 
-Span = tuple[int, int]  # of characters
-# For a model that has none. It is exported with the tokenizer.
+Span = tuple[int, int]  # a start and an end, in characters
+# This template is for a model that has none. It is exported with the tokenizer.
 PLAIN = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
@@ -37,7 +37,7 @@ DATE = datetime(2024, 7, 26)
 
 
 class Ending(NamedTuple):
-    token: str  # that ends an answer
+    token: str  # the token that ends an answer
     missing: str = ""  # what the template leaves out after a chat's last answer, up to that token
 
 
@@ -48,7 +48,7 @@ class Template:
         self.stops = [token for token in tokenizer.convert_ids_to_tokens(stop_ids) if token]
         added = sorted(filter(str.strip, {*tokenizer.get_added_vocab(), *self.stops}), key=len, reverse=True)
         self.added = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        self.checked: set[int] = set()  # the shapes of chats that the template is known to write whole
+        self.checked: set[int] = set()  # hashes of the chat structures of which the template drops nothing
 
         self.arguments_as_text = False
         called = self.attempt([QUESTION, CALL])
@@ -61,7 +61,7 @@ class Template:
         self.header = self.header.rstrip(" ")  # a space belongs to the answer's first token
         self.answer_ending = self.find_answer_ending()
         self.call_ending = self.find_call_ending()
-        # Most templates write an answer alike in every turn, which saves writing the chat up to each one.
+        # Most templates write an answer alike in every turn. Then the chat need not be rendered for each.
         one, two = self.attempt([QUESTION, ANSWER]), self.attempt([QUESTION, ANSWER] * 2)
         self.keeps_answers = two.startswith(one) and not self.answer_ending.missing
 
@@ -71,7 +71,7 @@ class Template:
     def render_with_spans(
         self, messages: list[Message], tools: Any, ask: bool, spans: bool
     ) -> tuple[str, list[Span]]:
-        """This is what apply_chat_template() calls. It also tells where the {% generation %} blocks are."""
+        """Render as apply_chat_template() does, and also return where the {% generation %} blocks are."""
         source = with_fixed_date(self.tokenizer.get_chat_template(tools=tools))
         spans = spans and bool(re.search(r"\{%-?\s*generation\s*-?%\}", source))
         options = {"add_generation_prompt": ask, "return_assistant_tokens_mask": spans} | self.special
@@ -93,7 +93,7 @@ class Template:
         return self.render(messages, tools, ask=True) + self.header
 
     def after(self, word: str, answer: Message, following: Message) -> tuple[str, str]:
-        """What follows a word of an answer if the chat ends there, and up to the next message if not."""
+        """The text after `word` in an answer: when the chat ends there, and when a message follows."""
         last = self.attempt([QUESTION, answer]).partition(word)[2]
         more = self.attempt([QUESTION, answer, following]).partition(word)[2]
         return last, more.partition(following["content"])[0]
@@ -121,18 +121,18 @@ class Template:
         return self.call_ending if "tool_calls" in message else self.answer_ending
 
     def stop_ids(self) -> list[int]:
-        """Of all the tokens that end an answer or a text."""
+        """The ids of all tokens that end an answer or a text."""
         tokens = filter(None, [self.answer_ending.token, self.call_ending.token, *self.stops])
         return list(dict.fromkeys(self.tokenizer.convert_tokens_to_ids(list(tokens))))
 
     def is_simple(self) -> bool:
-        """Whether each answer is all that its message adds to the prompt, in every turn."""
+        """Whether in every turn the trained text is exactly what the answer adds to the prompt."""
         prompt, one = self.attempt([QUESTION], ask=True), self.attempt([QUESTION, ANSWER])
         expected = [(one, [(len(prompt), len(one))])]
         return self.keeps_answers and self.samples(Chat([QUESTION, ANSWER], [1])) == expected
 
     def without_own_ends(self, chat: Chat) -> Chat:
-        """Some files hold the special tokens that the template is about to add."""
+        """Strip the special tokens that the template will add, since some files have them already."""
         messages = list(chat.messages)
         for number, message in enumerate(messages):
             text = tokenizing.without_ends(message["content"], self.special.get("bos_token"), None)
@@ -143,9 +143,9 @@ class Template:
         return chat._replace(messages=messages)
 
     def samples(self, chat: Chat) -> list[tuple[str, list[Span]]]:
-        """Texts, each with where its answers are. Most chats make one.
+        """The chat as texts, each with the spans of its answers. Most chats make one text.
 
-        A template may write an answer otherwise once the chat has gone on, for instance without its
+        A template may write an answer differently once the chat has gone on, for instance without its
         reasoning. That answer is trained in another sample, which ends with it.
         """
         self.refuse_what_is_dropped(chat)
@@ -159,14 +159,14 @@ class Template:
         last = len(messages) - 1
         text, own = self.sample(messages, [last], tools)
         if not own:
-            # gpt-oss has the reasoning of calls in the prompt, and drops it once the final answer is there.
+            # gpt-oss keeps a tool call's reasoning in the prompt, but drops it once there is a final answer.
             bare_text, own = self.sample([*map(bare_call, messages[:last]), messages[last]], [last], tools)
             if not own or bare_text != text:
                 raise Refused("the model's chat template rewrites an answer, so its tokens cannot be found")
         return text, [own[last]]
 
     def sample(self, messages: list[Message], answers: list[int], tools: Any) -> tuple[str, dict[int, Span]]:
-        """The text, and where each answer is that it holds whole."""
+        """The rendered text, and the span of each answer that appears in it whole."""
         text, marked = self.render_with_spans(messages, tools, ask=False, spans=True)
         if answers[-1] == len(messages) - 1:
             text += self.ending(messages[-1]).missing
@@ -183,7 +183,7 @@ class Template:
         return text, spans
 
     def in_block(self, text: str, block: Span, message: Message) -> Span | None:
-        """A {% generation %} block, with the token that ends the answer if the template has that outside."""
+        """A {% generation %} block's span, extended to the answer's closing token if that follows it."""
         token = self.ending(message).token
         if token in text[block[0] : block[1]]:
             return block
@@ -204,7 +204,7 @@ class Template:
         answer = own[own_start : own_end + len(token)]
         if text.startswith(answer, start):
             return start, start + len(answer)
-        # Only the last answer may have begun with something more, such as an empty block for reasoning.
+        # As a chat's last message, the answer may have an extra start, such as an empty reasoning block.
         end = text.find(token, start) + len(token)
         return (start, end) if end > start and answer.endswith(text[start:end]) else None
 
@@ -218,7 +218,7 @@ class Template:
         return end if end > len(prompt) - self.prompt_length else None
 
     def refuse_what_is_dropped(self, chat: Chat) -> None:
-        """Put a word of its own into each part of the chat, and look for it in the text."""
+        """Refuse a chat if the template drops a part. Each part is replaced by a unique word to look for."""
         shape = [(m["role"], bool(m["content"]), len(m.get("tool_calls", ())), *m) for m in chat.messages]
         if (key := hash((*shape, *chat.answers, bool(chat.tools)))) in self.checked:
             return
@@ -250,7 +250,7 @@ def with_fixed_date(source: str) -> str:
 
 
 def bare_call(message: Message) -> Message:
-    """Without what is said or thought before its tool calls, if it has any."""
+    """The message without its text and its reasoning if it has tool calls, and otherwise unchanged."""
     if "tool_calls" not in message:
         return message
     return {key: value for key, value in message.items() if key not in REASONING} | {"content": ""}
@@ -293,7 +293,7 @@ def squeezed(text: str) -> str:
 
 
 def with_text_arguments(message: Message) -> Message:
-    """For a template that prints a call's arguments as they are, and so needs them as JSON text."""
+    """Turn the calls' arguments into JSON text, for a template that prints them as they are."""
     if "tool_calls" not in message:
         return message
     calls = [

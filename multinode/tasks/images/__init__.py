@@ -21,7 +21,7 @@ from multinode.tasks.images import mixing, samples, transforms
 from multinode.tasks.images.timm_models import TimmModel
 from multinode.tasks.loading import overridden
 
-SIZE = 32  # of the small network's images
+SIZE = 32  # the default side of the small network's images, in pixels
 
 
 class ImagesTask(Task):
@@ -51,7 +51,7 @@ class ImagesTask(Task):
     drop_path: float = flag(0.0, "the rate of stochastic depth in --model", at_least=0, below=1)
     channels_last: bool = flag(True, "give --model its images in the layout that convolutions are fastest in")
 
-    stored_classes = list[str]()  # of a run that is exported or predicts; with no annotation, it is no flag
+    stored_classes = list[str]()  # set by use_classes(); an annotation would make it a flag
 
     def __post_init__(self) -> None:
         if self.model and os.path.isdir(folder := os.path.expanduser(self.model)):
@@ -68,7 +68,7 @@ class ImagesTask(Task):
 
     def refuse(self, names: list[str], condition: str) -> None:
         for name in names:
-            if getattr(self, name) != getattr(type(self), name):  # which is the default
+            if getattr(self, name) != getattr(type(self), name):  # the class attribute is the default
                 raise InputError(f"--{name} applies only {condition}")
 
     @property
@@ -81,7 +81,7 @@ class ImagesTask(Task):
 
     @property
     def mixes_pairs(self) -> bool:
-        """If so, a batch must have an even size."""
+        """Whether Mixup or CutMix is on, in which case a batch must have an even size."""
         return bool(self.mixup or self.cutmix)
 
     @functools.cached_property
@@ -100,7 +100,7 @@ class ImagesTask(Task):
 
     @functools.cached_property
     def splits(self) -> tuple[Images, Images]:
-        """As the data have them, so there may be no images to validate on."""
+        """The training and validation splits as the data define them. The second may be empty."""
         train, val = division.divide(*self.catalogs, self.legacy_images)
         if self.timm_model and not self.legacy_images and (order := self.timm_model.order_of(train.classes)):
             return train.with_classes(order), val.with_classes(order)
@@ -163,7 +163,7 @@ class ImagesTask(Task):
         return self.stored_classes or (None if overridden(self, "datasets") else self.splits[0].classes)
 
     def class_names(self) -> list[str]:
-        """Those that the model is built for, also if a subclass has datasets of its own."""
+        """The classes that the model is built for, even if a subclass has datasets of its own."""
         return self.classes() or self.splits[0].classes
 
     def data_files(self) -> Sequence[Path]:
@@ -249,7 +249,7 @@ class ImagesTask(Task):
 
 def small_network(width: int, classes: int) -> nn.Module:
     def block(before: int, after: int) -> nn.Module:
-        # Unlike BatchNorm, GroupNorm keeps the curve under accumulation.
+        # Unlike BatchNorm, GroupNorm gives the same loss curve however a step is divided into batches.
         return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(1, after), nn.ReLU())
 
     layers = [block(3, width), block(width, 2 * width), nn.MaxPool2d(2), block(2 * width, 2 * width)]

@@ -17,13 +17,13 @@ from torch.utils.data import default_collate
 class Sample(NamedTuple):
     picture: Tensor
     label: int
-    own: float  # the share of it that stays
+    own: float  # the share of this picture that stays in the mix
     box: tuple[int, int, int, int] | None  # for CutMix: the top, bottom, left and right of what is replaced
 
 
 @dataclass
 class ToMix:
-    """A dataset whose samples also say how they are to be mixed. That is drawn with the sample's own seed."""
+    """A dataset whose samples also say how they are to be mixed, drawn from each sample's own seed."""
 
     pictures: Any
     mixup: float
@@ -48,7 +48,7 @@ def stretch(length: int, share: float) -> tuple[int, int]:
 
 
 def mix_pairs(samples: list[Sample], classes: int) -> list[Tensor]:
-    """The pictures, and for each its share of every class."""
+    """The mixed pictures, and for each of them a soft label with the share of every class."""
     pictures, shares = (
         default_collate([sample.picture for sample in samples]),
         torch.zeros(len(samples), classes),

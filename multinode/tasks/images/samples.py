@@ -18,11 +18,11 @@ from multinode.formats.images.catalog import Images
 from multinode.tasks.images.transforms import Transform
 
 BROKEN = -100  # in place of a label; cross_entropy() ignores it
-TRIED = 100  # so many images are decoded before training, and drawn at most in place of a broken one
+TRIED = 100  # how many images are checked before training, and the most tries to replace a broken one
 
 
 class Pictures:
-    """To validate or to predict. A broken image counts in no score."""
+    """The dataset for validating and predicting. A broken image counts in no score."""
 
     def __init__(
         self, images: Images, scale: decoding.Scale, transform: Transform, left_out_files: Sequence[str] = ()

@@ -15,7 +15,7 @@ from multinode.errors import InputError, need
 from multinode.formats import hub
 
 T = TypeVar("T")
-# Of a pretrained_cfg, what still holds after training. The rest is about the original weights.
+# These keys of timm's pretrained_cfg still hold after training. The rest describe the original weights.
 EXPORTED = ("fixed_input_size", "first_conv", "classifier", "license")
 
 
@@ -29,11 +29,11 @@ class TimmModel:
         if self.inputs["input_size"][0] != 3:
             raise InputError(f"--model={name} does not take RGB images")
         self.arguments = dict(self.config.get("model_args", {}))
-        if image_size and self.settings.get("fixed_input_size"):  # as a ViT has, with its positions
+        if image_size and self.settings.get("fixed_input_size"):  # a ViT's positions depend on the size
             self.arguments["img_size"] = image_size
 
     def from_cache_or_hub(self, load: Callable[[], T]) -> T:
-        """The cache comes first: without internet, asking the Hub for news takes minutes."""
+        """Call `load` offline first, since without internet a request to the Hub takes minutes to fail."""
         from huggingface_hub import constants
 
         was_offline = constants.HF_HUB_OFFLINE
@@ -43,7 +43,7 @@ class TimmModel:
                 return load()
             except OSError as error:
                 problem = str(error).splitlines()[0]
-            except (ValueError, RuntimeError, TypeError) as error:  # a wrong tag, or a flag that it lacks
+            except (ValueError, RuntimeError, TypeError) as error:  # a wrong tag or an unknown argument
                 raise InputError(f"cannot load --model={self.name}: {error}") from None
             finally:
                 constants.HF_HUB_OFFLINE = was_offline
@@ -63,7 +63,7 @@ class TimmModel:
 
     def build(self, classes: list[str], pretrained: bool, drop_path: float, channels_last: bool) -> nn.Module:
         model = self.create(pretrained=pretrained, num_classes=len(classes), drop_path_rate=drop_path or None)
-        # timm goes by the number of classes alone.
+        # timm keeps the pretrained head whenever the number of classes fits, even if the classes differ.
         if pretrained and len(classes) == self.settings.get("num_classes") and not self.knows(classes):
             model.reset_classifier(len(classes))
         for name in ("mean", "std"):
@@ -74,7 +74,7 @@ class TimmModel:
         return model
 
     def order_of(self, classes: list[str]) -> list[str]:
-        """The order of the pretrained head, if that has these classes by their names or as numbers."""
+        """The classes in the pretrained head's order, or [] if that head has other classes."""
         from timm.data import ImageNetInfo, infer_imagenet_subset
 
         names = self.config.get("label_names")
@@ -127,7 +127,7 @@ def find(timm: Any, name: str) -> tuple[str, dict[str, Any]]:
     config = json.loads(file.read_text()) if file.exists() else {}
     if not config.keys() >= {"architecture", "pretrained_cfg"}:
         raise InputError(f"--model={name} has no config.json as timm writes it")
-    if "num_classes" in config:  # timm lets this one win
+    if "num_classes" in config:  # timm prefers this value to the one in pretrained_cfg
         config["pretrained_cfg"]["num_classes"] = config["num_classes"]
     return source, config
 

@@ -15,7 +15,7 @@ RANDAUGMENT = "rand-m9-mstd0.5-inc1"  # in timm's notation: two operations, of a
 
 
 def of_timm(inputs: dict[str, Any], augmentation: str, min_crop: float) -> Transform:
-    """It gives bytes, which are a quarter as much to send from a worker to its rank and on to the GPU."""
+    """timm's transform. It returns bytes, a quarter as much as floats to send to the rank and the GPU."""
     return need("timm.data", f"--augment={augmentation}").create_transform(
         **inputs,
         is_training=augmentation != "none",
@@ -27,7 +27,7 @@ def of_timm(inputs: dict[str, Any], augmentation: str, min_crop: float) -> Trans
 
 
 def of_small_network(size: int, augmentation: str, min_crop: float) -> Transform:
-    """It gives numbers from -1 to 1, and needs timm only to augment."""
+    """The small network's transform. It returns numbers from -1 to 1, and needs timm only to augment."""
 
     def fit(image: Image.Image) -> Tensor:
         return torch.tensor(np.asarray(ImageOps.fit(image, (size, size)))).permute(2, 0, 1)
