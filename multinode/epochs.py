@@ -13,7 +13,7 @@ from multinode.checkpoint import Checkpoints, PerRank, extras, generators, load,
 from multinode.checkpoint.state import State
 from multinode.cluster.job import parts_of
 from multinode.data.loaders import Place
-from multinode.data.reader import Reader
+from multinode.data.reader import Reader, others_under_way
 from multinode.errors import InputError
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Epochs:
         self.reader: Reader | None = None  # of this epoch's loader
         self.at_start: dict[str, Any] = {}  # the generators as this epoch began
         self.first = True  # whether the next step is this job's first, which may compile
-        self.in_step = False
+        self.in_step = self.has_saved = False
         self.accumulating = False  # whether gradients wait for an optimizer's step, which a save would lose
 
     def __iter__(self) -> Iterator[int]:
@@ -116,9 +116,20 @@ class Epochs:
     def save(self, begun: bool) -> None:
         """The epoch has `begun` if the script's lines before its inner loop have run."""
         with self.phases.during("saving", slow=True):
+            if begun and not self.has_saved:
+                self.warn_of_other_loaders()
             place = {"epoch": self.epoch, "trained": self.trained, "begun": begun, "at start": self.at_start}
             place |= self.place.state_dict(self.batches())
             self.checkpoints.save(self.job.step, {**self.state, ENTRY: PerRank(place)})
+
+    def warn_of_other_loaders(self) -> None:
+        assert self.reader is not None
+        self.has_saved = True
+        if names := others_under_way(self.reader.loader):
+            self.job.say(
+                f"Warning: a second loader, over a {min(names)}, is partly read, and a resumed job would begin "
+                "it again. To keep both places, give epochs.enumerate() a zip() of the two."
+            )
 
     def resume(self, reader: Reader) -> Iterator[Any]:
         assert self.path

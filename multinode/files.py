@@ -1,5 +1,6 @@
 """Reading the files that users write, and writing files that must survive a crash."""
 
+import functools
 import json
 import os
 import signal
@@ -146,3 +147,17 @@ def exiting_on_signals() -> Iterator[None]:
         yield
     finally:
         handle_with(signal.SIG_DFL)
+
+
+def all_may_read(files: Iterable[Path], copy: Path) -> bool:
+    """Whether everyone may read the files. Folders above `copy` are skipped, since they guard it too."""
+
+    @functools.lru_cache(2**16)
+    def is_open(path: Path) -> bool:
+        if path in copy.parents or not path.exists():
+            return True
+        needed = 0o055 if path.is_dir() else 0o044
+        is_readable = path.stat().st_mode & needed == needed and is_open(path.parent)
+        return is_readable and (not path.is_symlink() or is_open(path.resolve()))
+
+    return all(is_open(Path(os.path.abspath(file))) for file in files)

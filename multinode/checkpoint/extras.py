@@ -39,6 +39,7 @@ def files(state: State, entries: Mapping[str, Sharded], job: Job, by_rank: bool)
     """What this rank writes, by file name. With `by_rank`, that includes each entry in which ranks differ."""
     own = {entry: dump(value.value) for entry, value in state.items() if isinstance(value, PerRank)}
     shared = dump_shared(state, entries) if by_rank or job.rank == 0 else {}
+    shared |= {key: dump_metric(metric) for key, metric in metrics(entries).items()} if by_rank else {}
     differing = set()
     if by_rank and job.world_size > 1:
         values = shared | {entry: value.detach() for entry, value in state.items() if is_plain_tensor(value)}
@@ -79,6 +80,17 @@ def with_extra_state(model: Weights) -> dict[str, nn.Module]:
     }
 
 
+def metrics(entries: Mapping[str, Sharded]) -> dict[str, Any]:
+    """The modules of torchmetrics. Their sums are in no state_dict(), and differ between ranks."""
+    models = {entry: model for entry, model in entries.items() if isinstance(model, Weights)}
+    found = {f"{e}.{name}": module for e, model in models.items() for name, module in model.modules.items()}
+    return {key: module for key, module in found.items() if hasattr(type(module), "metric_state")}
+
+
+def dump_metric(metric: Any) -> dict[str, Any]:
+    return {**metric.metric_state, "_update_count": metric.update_count}  # the count has no public setter
+
+
 def serialize(values: dict[str, Any]) -> bytes:
     """Refuse now what torch.load(weights_only=True) would refuse when the run is resumed."""
     buffer = io.BytesIO()
@@ -91,7 +103,7 @@ def serialize(values: dict[str, Any]) -> bytes:
                 serialize({entry: values[entry]})
         raise InputError(
             f"cannot save '{next(iter(values))}', which holds {culprit(error)}. A checkpoint "
-            "takes tensors, numbers, text, lists and dictionaries, or what torch's add_safe_globals() allows."
+            "takes tensors, numbers, text, plain lists and dicts, or what torch's add_safe_globals() allows."
         ) from None
     return buffer.getvalue()
 
@@ -163,7 +175,11 @@ def restore(
         else:
             loaded = load_into(target, saved[entry], filled)
             state[entry] = PerRank(loaded) if isinstance(value, PerRank) else loaded
-    return own.keys() & saved.keys() if ranks != job.world_size else set()
+    for key, metric in metrics(entries).items():
+        for name, value in saved.get(key, {}).items():
+            setattr(metric, name, tree_map_only(Tensor, lambda one: one.to(metric.device), value))  # noqa: B023
+    differed = own.keys() & saved.keys() if ranks != job.world_size else set()
+    return {key.partition(".")[0] if key not in state else key for key in differed}
 
 
 def load_into(target: Any, saved: Any, filled: set[int]) -> Any:

@@ -43,6 +43,8 @@ def pack(value: Any) -> Any:
     if kind in GENERATORS:
         return "generator", pack(generator_state(value)), GENERATORS.index(kind)
     if kind is users_class(name := f"{kind.__module__}:{kind.__qualname__}"):
+        if isinstance(value, tuple):
+            return "named tuple", pack(tuple(value)), name
         return "object", pack(fields(value)), name
     raise TypeError(f"a {kind.__name__}")
 
@@ -59,9 +61,11 @@ def unpack(packed: Any, device: torch.device) -> Any:
         return content.tolist()
     if kind == "generator":
         return make_generator(GENERATORS[option], unpack(content, device), device)
-    if kind == "object":
+    if kind in ("object", "named tuple"):
         if not (found := users_class(option)):
             raise TypeError(f"the checkpoint has an object of the class {option}, which the script lacks")
+        if kind == "named tuple":
+            return tuple.__new__(found, unpack(content, device))
         made: Any = object.__new__(found)
         for name, value in unpack(content, device).items():
             object.__setattr__(made, name, value)
@@ -108,9 +112,10 @@ def users_class(name: str) -> type | None:
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    return (
-        found if isinstance(found, type) and not any(map(is_library, found.__mro__[:-1] or [found])) else None
-    )
+    if not isinstance(found, type):
+        return None
+    bases = [base for base in found.__mro__[1:] if base not in (object, tuple)]
+    return None if any(map(is_library, [found, *bases])) else found
 
 
 def generator_state(generator: Any) -> Any:

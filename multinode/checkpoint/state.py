@@ -215,9 +215,18 @@ def sharded_entries(state: State) -> dict[str, Sharded]:
     for entry, value in state.items():
         if isinstance(value, Optimizer):
             entries[entry] = OptimizerState(value, name_parameters(entry, value, models))
+            for name, inner in inner_optimizers(value).items():
+                entries[f"{entry}_{name}"] = OptimizerState(inner, name_parameters(entry, value, models))
     if dotted := [entry for entry in entries if "." in entry or entry == "number"]:
         raise InputError(f"the state's entry '{dotted[0]}' needs another name, without a dot")
     return entries
+
+
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """A wrapper such as SAM or Lookahead leaves the momentum to another optimizer, which it holds."""
+    outer = getattr(optimizer, "optim", optimizer)
+    found = {name: value for name, value in vars(outer).items() if isinstance(value, Optimizer)}
+    return {name: inner for name, inner in found.items() if inner.state is not outer.state}
 
 
 def name_parameters(entry: str, optimizer: Optimizer, models: dict[str, Weights]) -> dict[str, Tensor]:

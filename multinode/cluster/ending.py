@@ -75,17 +75,20 @@ class Ending:
         if self.watchdog.rank == 0 and (words := self.summary()):
             say(words)
         self.watchdog.finish()  # nobody closes a connection that another rank still reads
-        if dist.is_initialized():
-            shutdown.close(self.destroy_groups, "destroy_process_group()")
+        close = shutdown.prepare(self.destroy_groups, "destroy_process_group()")
         if not self.own_script:
+            close()
             shutdown.limit_exit()
-        elif not reason:  # a job that is being stopped gets more signals, which must not change its status
+            return
+        atexit.register(close)  # the script may still use its process group, or destroy that itself
+        if not reason:  # a job that is being stopped gets more signals, which must not change its status
             self.steps.release_signals()
 
     def destroy_groups(self) -> None:
         if self.device.type == "cuda":  # each thread has a current GPU of its own
             torch.cuda.set_device(self.device)
-        dist.destroy_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     def leave_unfinished(self) -> None:
         """If a script exits without calling finish(), the save that is under way is still completed."""

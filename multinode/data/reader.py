@@ -9,15 +9,18 @@ import collections
 import contextlib
 import copy
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from multinode.checkpoint import generators
 from multinode.checkpoint.packing import checksum
+from multinode.checkpoint.replicas import instances
 from multinode.data.order import SOME, Order, length_of
 
 
@@ -205,6 +208,14 @@ def sampling(loader: Any, sampler: Any) -> Iterator[None]:
         yield
     finally:
         use(own)
+
+
+def others_under_way(loader: Any) -> set[str]:
+    """The datasets of other DataLoaders that the script has begun to read, and not finished."""
+    found: list[Any] = instances(_BaseDataLoaderIter) if isinstance(loader, DataLoader) else []
+    others = [one for one in found if getattr(one, "_dataset", loader.dataset) is not loader.dataset]
+    begun = [one for one in others if 0 < one._num_yielded < (operator.length_hint(one) or math.inf)]
+    return {type(one._dataset).__name__ for one in begun}
 
 
 def has_state(loader: Any) -> bool:

@@ -68,11 +68,17 @@ class Attributes:
                 if self.initial.get((label, name), ()) == (now := stamp(value)):
                     continue
                 before = self.at_epoch_start.get((label, name), ())
+                if name.endswith(REQUIRES_GRAD) and (label, name) not in self.initial:
+                    lost.append(f"{label}.{name.removesuffix(REQUIRES_GRAD)} is a new parameter")
                 try:
                     packed[name] = pack(value, is_filled=isinstance(before, list))
                 except (TypeError, RecursionError) as error:
                     whole = False
-                    if is_users(owner) and not callable(value) and not isinstance(value, Tensor):
+                    # Libraries replace methods, such as forward(), for the length of a call.
+                    is_own = (
+                        is_users(owner) and not hasattr(type(owner), name) and not isinstance(value, Tensor)
+                    )
+                    if is_own or isinstance(value, nn.Module):
                         lost.append(f"{type(owner).__name__}.{name} holds {error}")
                         if isinstance(value, COLLECTIONS) and now != before:
                             collected.append(lost[-1])
@@ -88,7 +94,8 @@ class Attributes:
             for name, packed in state["values"].get(label, {}).items():
                 value = packing.unpack(packed, device)
                 if name.endswith(REQUIRES_GRAD):
-                    owner.get_parameter(name.removesuffix(REQUIRES_GRAD)).requires_grad_(value)
+                    if isinstance(weight := getattr(owner, name.removesuffix(REQUIRES_GRAD), None), Tensor):
+                        weight.requires_grad_(value)
                 elif not packing.fill(packing.fields(owner).get(name), value):
                     (setattr if isinstance(owner, nn.Module) else object.__setattr__)(owner, name, value)
 
@@ -151,6 +158,7 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     if isinstance(owner, nn.Module):
         found = {name: value for name, value in found.items() if name not in BOOKKEEPING}
         found |= {name: getattr(owner, name, None) for name in owner._non_persistent_buffers_set}
+        found |= dict(owner.named_children())  # a checkpoint has their weights, but cannot replace one
         for name, weight in owner.named_parameters(recurse=False):
             found[name + REQUIRES_GRAD] = weight.requires_grad
     # An activation, or a weight that weight_norm() has computed, is made again by the next forward pass.
@@ -163,7 +171,7 @@ def is_flag(name: str, packed: Any) -> bool:
 
 def stamp(value: Any) -> Any:
     """Differs once the value has been replaced or changed. It keeps no tensor alive."""
-    if isinstance(value, tuple(packing.SCALARS)):
+    if type(value) in packing.SCALARS:
         return value
     if type(value) in packing.GENERATORS:
         return packing.checksum(packing.generator_state(value))

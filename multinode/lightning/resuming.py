@@ -63,7 +63,7 @@ class RankState:
         for problem in state["attributes"]["lost"]:
             if problem not in self.warned:
                 self.warned.add(problem)
-                self.job.say(f"Warning: {problem}, so it is restored only if a hook of yours does that.")
+                self.job.say(f"Warning: {problem}, so a resumed job has it only if a hook sets it again.")
 
     def restore(self, saved: dict[str, Any], epoch_is_over: bool) -> None:
         if "attributes" in saved:

@@ -94,7 +94,7 @@ def verdict(strategy: str, imports: bool) -> str:
     if not imports or strategy not in strategies.INSTALL:
         return "can run" if imports else "installed"
     # In a process of its own, since a library that was compiled against another torch may crash.
-    code = f"import multinode.strategies.{strategy}.vanilla"
+    code = f"import multinode.strategies.{strategy}.{strategy}_engine"
     if strategy == "horovod":
         code += "; from horovod.torch import init"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

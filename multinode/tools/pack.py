@@ -1,12 +1,11 @@
 """multinode pack: copy many small images into a few large files, which a shared file system serves better."""
 
 import contextlib
-import functools
 import glob
 import itertools
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from tqdm import tqdm
 
 from multinode.checkpoint.lock import Lock
 from multinode.errors import InputError, need
-from multinode.files import exiting_on_signals, flush, writing
+from multinode.files import all_may_read, exiting_on_signals, flush, writing
 from multinode.formats import images
 from multinode.formats.images import decoding, division
 from multinode.formats.images.catalog import Images
@@ -100,20 +99,6 @@ def hidden_beside(place: Path) -> Iterator[Path]:
             yield hidden
     finally:
         shutil.rmtree(hidden, ignore_errors=True)
-
-
-def all_may_read(files: Iterable[Path], copy: Path) -> bool:
-    """Whether everyone may read the files. Folders above `copy` are skipped, since they guard it too."""
-
-    @functools.lru_cache(2**16)
-    def is_open(path: Path) -> bool:
-        if path in copy.parents or not path.exists():
-            return True
-        needed = 0o055 if path.is_dir() else 0o044
-        is_readable = path.stat().st_mode & needed == needed and is_open(path.parent)
-        return is_readable and (not path.is_symlink() or is_open(path.resolve()))
-
-    return all(is_open(Path(os.path.abspath(file))) for file in files)
 
 
 def rows_of(split: Images, name: str) -> Iterator[dict[str, Any]]:

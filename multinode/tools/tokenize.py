@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multinode.errors import InputError, need
-from multinode.files import checked_lines, replacing, writing
+from multinode.files import all_may_read, checked_lines, replacing, writing
 from multinode.formats import rows, sources, text_files, token_files, tokenizing
 from multinode.formats.tally import Tally
 
@@ -92,7 +92,7 @@ def main(
                 left.unlink()
             tally, parts = Tally(), plan[name]
             texts = (text for part in parts for text in documents(part, reading, tally, part.file in tables))
-            tokens = encoder.write(texts, out / name, about, mode_for([part.file for part in parts]))
+            tokens = encoder.write(texts, out / name, about, mode_for([part.file for part in parts], out))
             print(f"{name}: {tokens:,} tokens", *tally.describe(name), sep="\n", flush=True)
     missing = sum(not (out / name).exists() for name in plan)
     print(
@@ -102,9 +102,9 @@ def main(
     )
 
 
-def mode_for(files: list[Path]) -> int:
+def mode_for(files: list[Path], out: Path) -> int:
     """The mode for a shard. Tokens reveal the text, so it gets only the read bits that all sources have."""
-    mode = 0o666
+    mode = 0o666 if all_may_read({file.parent for file in files}, out.absolute()) else 0o600
     for file in files:
         mode &= file.stat().st_mode | 0o622
     return mode

@@ -22,16 +22,23 @@ class AlarmAtExit(logging.Handler):
         signal.alarm(PATIENCE)
 
 
-def close(work: Callable[[], object], name: str) -> None:
-    """Wait for this only so long."""
-    thread = threading.Thread(target=work, daemon=True)
+def prepare(work: Callable[[], object], name: str) -> Callable[[], None]:
+    """Returns a function that does this work, and waits for it only so long. It may be an exit handler."""
+    wanted = threading.Event()
+    # The thread starts now, since Python 3.12 starts none once it exits.
+    thread = threading.Thread(target=lambda: wanted.wait() and work(), daemon=True)
     thread.start()
-    thread.join(PATIENCE)
-    if thread.is_alive():
-        say(f"Warning: {name} has not returned after {PATIENCE} s. All is saved, so we do not wait.")
-        # The same hang may keep the process from exiting. Python flushes its logging after the exit handlers
-        # of the script and of its libraries, so an alarm that is set then cuts none of them short.
-        logging.getLogger(__name__).addHandler(AlarmAtExit())
+
+    def close() -> None:
+        wanted.set()
+        thread.join(PATIENCE)
+        if thread.is_alive():
+            say(f"Warning: {name} has not returned after {PATIENCE} s. All is saved, so we do not wait.")
+            # The same hang may keep the process from exiting. Python flushes its logging after all other
+            # exit handlers, so an alarm that is set then cuts none of them short.
+            logging.getLogger(__name__).addHandler(AlarmAtExit())
+
+    return close
 
 
 def limit_exit(seconds: float = PATIENCE) -> None:
