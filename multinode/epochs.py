@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -40,6 +41,8 @@ class Epochs:
         checkpoints.restore(state)
         self.path = checkpoints.latest()
         self.saved = read_place(self.path, self.job.rank) if self.path else {}  # until the place is found
+        self.trainable = {name: weight.requires_grad for name, weight in parameters(state).items()}
+        self.freeze_as(self.saved)
         self.epoch = self.saved.get("epoch", 0)
         self.trained = 0  # batches of this epoch
         self.reader: Reader | None = None  # of this epoch's loader
@@ -119,6 +122,8 @@ class Epochs:
             if begun and not self.has_saved:
                 self.warn_of_other_loaders()
             place = {"epoch": self.epoch, "trained": self.trained, "begun": begun, "at start": self.at_start}
+            now = {name: weight.requires_grad for name, weight in parameters(self.state).items()}
+            place["requires_grad"] = dict(now.items() - self.trainable.items())  # what training has changed
             place |= self.place.state_dict(self.batches())
             self.checkpoints.save(self.job.step, {**self.state, ENTRY: PerRank(place)})
 
@@ -127,15 +132,22 @@ class Epochs:
         self.has_saved = True
         if names := others_under_way(self.reader.loader):
             self.job.say(
-                f"Warning: a second loader, over a {min(names)}, is partly read, and a resumed job would begin "
-                "it again. To keep both places, give epochs.enumerate() a zip() of the two."
+                f"Warning: a second loader, over a {min(names)}, is partly read, and a resumed job would "
+                "begin it again. To keep both places, give epochs.enumerate() a zip() of the two."
             )
+
+    def freeze_as(self, place: dict[str, Any]) -> None:
+        """A line such as `if epoch == 2: unfreeze()` does not run again in a later epoch."""
+        for name, weight in parameters(self.state).items():
+            if name in place.get("requires_grad", {}):
+                weight.requires_grad_(place["requires_grad"][name])
 
     def resume(self, reader: Reader) -> Iterator[Any]:
         assert self.path
         saved, self.saved = self.saved, {}
         if saved["begun"]:  # it has begun a second time, and may have reset a sum or stepped a scheduler
             load.read_state(self.state, self.path, self.job, again=True)
+            self.freeze_as(saved)
         self.place.adapt(saved)
         (own,), old, self.trained = saved["loaders"], saved["sizes"], saved["trained"]
         if not saved["begun"]:
@@ -155,6 +167,11 @@ class Epochs:
                 self.trained = self.place.same_share(self.trained, old, new)
         with self.place.resuming(saved, new["batches"], self.trained if moved else None):
             return iter(reader)
+
+
+def parameters(state: State) -> dict[str, nn.Parameter]:
+    modules = {entry: value for entry, value in state.items() if isinstance(value, nn.Module)}
+    return {name: p for entry, module in modules.items() for name, p in module.named_parameters(entry)}
 
 
 def read_place(checkpoint: Path, rank: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Copies of a script's values that torch.load(weights_only=True) reads, and checksums of such values."""
 
 import contextlib
+import enum
 import hashlib
 import random
 import re
@@ -42,7 +43,10 @@ def pack(value: Any) -> Any:
             return kind.__name__, [pack(item) for item in items], factory or getattr(value, "maxlen", None)
     if kind in GENERATORS:
         return "generator", pack(generator_state(value)), GENERATORS.index(kind)
-    if kind is users_class(name := f"{kind.__module__}:{kind.__qualname__}"):
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    if isinstance(value, enum.Enum) and kind is imported_class(name):
+        return "enum", pack(value.value), name
+    if kind is users_class(name):
         if isinstance(value, tuple):
             return "named tuple", pack(tuple(value)), name
         return "object", pack(fields(value)), name
@@ -61,7 +65,9 @@ def unpack(packed: Any, device: torch.device) -> Any:
         return content.tolist()
     if kind == "generator":
         return make_generator(GENERATORS[option], unpack(content, device), device)
-    if kind in ("object", "named tuple"):
+    if kind == "enum" and isinstance(members := imported_class(option), enum.EnumType):
+        return members(unpack(content, device))
+    if kind in ("object", "named tuple", "enum"):
         if not (found := users_class(option)):
             raise TypeError(f"the checkpoint has an object of the class {option}, which the script lacks")
         if kind == "named tuple":
@@ -106,13 +112,18 @@ def is_library(kind: type) -> bool:
     return file.startswith(sysconfig.get_path("stdlib")) or "-packages/" in file
 
 
-def users_class(name: str) -> type | None:
-    """A checkpoint must not run code. So this imports nothing, and finds no class of a library."""
+def imported_class(name: str) -> type | None:
+    """A checkpoint must not run code, so this imports nothing."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    if not isinstance(found, type):
+    return found if isinstance(found, type) else None
+
+
+def users_class(name: str) -> type | None:
+    """Never a library's class, whose objects may act on the fields that a checkpoint gives them."""
+    if not (found := imported_class(name)):
         return None
     bases = [base for base in found.__mro__[1:] if base not in (object, tuple)]
     return None if any(map(is_library, [found, *bases])) else found

@@ -4,11 +4,13 @@ Examples are a list of outputs for the epoch's end, a running mean, the sums of 
 are frozen. Attributes that training has left alone are not saved, so a resumed script may change them.
 """
 
+import copy
+import enum
 import inspect
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import lightning as L
@@ -26,7 +28,7 @@ REQUIRES_GRAD = ".requires_grad"
 COLLECTIONS = (list, tuple, set, deque, dict)
 DATA = (*packing.SCALARS, *COLLECTIONS, *packing.GENERATORS, Tensor, np.ndarray, np.generic)
 # These are saved by other means, or are no part of what training collects.
-NO_HELPERS = (nn.Module, Optimizer, LRScheduler, DataLoader, Dataset, Sampler, type)
+NO_HELPERS = (nn.Module, Optimizer, LRScheduler, DataLoader, Dataset, Sampler, type, enum.Enum)
 NO_HELPERS += (L.Trainer, L.Callback, L.LightningDataModule, Logger)  # type: ignore[assignment]
 
 
@@ -35,11 +37,12 @@ class Attributes:
         self.trainer = trainer
         self.initial: dict[tuple[str, str], Any] = {}  # as a resumed job will have them, before it restores
         self.at_epoch_start: dict[tuple[str, str], Any] = {}
+        self.identities: dict[tuple[str, str], int] = {}  # of the initial values
 
-    def stamps(self) -> dict[tuple[str, str], Any]:
+    def stamps(self, of: Callable[[Any], Any] | None = None) -> dict[tuple[str, str], Any]:
         return {
-            (label, name): stamp(value)
-            for label, owner in owners(self.trainer).items()
+            (label, name): (of or stamp)(value)
+            for label, owner in owners(self.trainer)
             for name, value in attributes_of(owner).items()
         }
 
@@ -52,7 +55,7 @@ class Attributes:
         self.initial = {key: () for key in now if now[key] != before.get(key, ())}
 
     def start(self) -> None:
-        self.initial = self.stamps() | self.initial
+        self.initial, self.identities = self.stamps() | self.initial, self.stamps(id)
 
     def start_epoch(self) -> None:
         self.at_epoch_start = self.stamps()
@@ -60,14 +63,17 @@ class Attributes:
     def state_dict(self) -> dict[str, Any]:
         """The changed values, and the names of those that a checkpoint cannot hold."""
         values = {}
+        replaced = []  # by another object, so that a resumed job must leave the initial one as it is
         lost: list[str] = []
         collected: list[str] = []  # those of them that this epoch's steps have changed
-        for label, owner in owners(self.trainer).items():
+        for label, owner in owners(self.trainer):
             packed, whole = {}, True
             for name, value in attributes_of(owner).items():
                 if self.initial.get((label, name), ()) == (now := stamp(value)):
                     continue
                 before = self.at_epoch_start.get((label, name), ())
+                if self.identities.get((label, name), id(value)) != id(value):
+                    replaced.append((label, name))
                 if name.endswith(REQUIRES_GRAD) and (label, name) not in self.initial:
                     lost.append(f"{label}.{name.removesuffix(REQUIRES_GRAD)} is a new parameter")
                 try:
@@ -86,18 +92,24 @@ class Attributes:
                 packed = {name: v for name, v in packed.items() if not is_flag(name, v)}
             if packed:
                 values[label] = packed
-        return {"values": values, "lost": lost, "collected": collected}
+        return {"values": values, "replaced": replaced, "lost": lost, "collected": collected}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        device = self.trainer.strategy.root_device
-        for label, owner in owners(self.trainer).items():
+        device, replaced = self.trainer.strategy.root_device, set(state.get("replaced", []))
+        for label, owner in owners(self.trainer):
+            assign = setattr if isinstance(owner, nn.Module) else object.__setattr__
+            for name, present in packing.fields(owner).items():
+                is_filled = name in state["values"].get(label, {}) or f"{label}.{name}" in state["values"]
+                # The script may have another name for the initial value, as when it was the first of a list.
+                if is_filled and (label, name) in replaced and not isinstance(present, Tensor):
+                    assign(owner, name, copy.copy(present))
             for name, packed in state["values"].get(label, {}).items():
                 value = packing.unpack(packed, device)
                 if name.endswith(REQUIRES_GRAD):
                     if isinstance(weight := getattr(owner, name.removesuffix(REQUIRES_GRAD), None), Tensor):
                         weight.requires_grad_(value)
                 elif not packing.fill(packing.fields(owner).get(name), value):
-                    (setattr if isinstance(owner, nn.Module) else object.__setattr__)(owner, name, value)
+                    assign(owner, name, value)
 
 
 def pack(value: Any, is_filled: bool) -> Any:
@@ -110,22 +122,25 @@ def pack(value: Any, is_filled: bool) -> Any:
         return packing.pack(dict(value))
 
 
-def owners(trainer: Any) -> dict[str, Any]:
-    """The modules, the user's callbacks that save nothing, and their helpers, such as a running mean."""
+def owners(trainer: Any) -> Iterator[tuple[str, Any]]:
+    """The modules, the user's callbacks that save nothing, and their helpers, such as a running mean.
+
+    An owner's helpers are looked up only after it has been yielded, since restoring it may replace them.
+    """
     found: dict[str, Any] = dict(trainer.lightning_module.named_modules(prefix="module"))
     for callback in trainer.callbacks:
         if is_users(callback) and type(callback).state_dict is L.Callback.state_dict:
             same = sum(label.startswith(f"{callback.state_key} ") for label in found)
             found[f"{callback.state_key} {same}"] = callback
-    seen: set[int] = set()
-    for label, owner in list(found.items()):
+    yield from found.items()
+    seen: dict[int, Any] = {}
+    for label, owner in found.items():
         if is_users(owner):
             for name, value in attributes_of(owner).items():
-                found |= helpers(f"{label}.{name}", value, seen)
-    return found
+                yield from helpers(f"{label}.{name}", value, seen)
 
 
-def helpers(label: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def helpers(label: str, value: Any, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
     """Objects of the user's classes, and those of a library that hold only data, and so no file or thread."""
     if isinstance(value, dict | list | tuple | deque):
         items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -133,16 +148,16 @@ def helpers(label: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]
     elif isinstance(value, DATA + NO_HELPERS) or inspect.isroutine(value) or inspect.ismodule(value):
         return
     else:
-        inside = {f"{label}.{name}": item for name, item in packing.fields(value).items()}
         # One without a __dict__, such as a path, is a value. What changes in it is only a cache.
         plain = hasattr(value, "__dict__") and all(
-            isinstance(v, DATA) or callable(v) for v in inside.values()
+            isinstance(v, DATA) or callable(v) for v in packing.fields(value).values()
         )
         if not (plain or is_users(value)):
             return
         yield label, value
+        inside = {f"{label}.{name}": item for name, item in packing.fields(value).items()}
     if id(value) not in seen:
-        seen.add(id(value))
+        seen[id(value)] = value
         for path, item in inside.items():
             yield from helpers(path, item, seen)
 
@@ -175,6 +190,8 @@ def stamp(value: Any) -> Any:
         return value
     if type(value) in packing.GENERATORS:
         return packing.checksum(packing.generator_state(value))
+    if type(value) in (list, tuple) and set(map(type, value)) <= packing.SCALARS:  # such as a vocabulary
+        return list(value)
     if isinstance(value, Tensor):
         reference = weakref.ref(value)
         return id(reference), reference, 0 if value.is_inference() else value._version

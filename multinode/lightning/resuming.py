@@ -79,7 +79,7 @@ class RankState:
 
     def leave_out_epoch_end(self) -> None:
         """For a checkpoint without the ranks' files. Stacking an empty list would fail in every job."""
-        for owner in attributes.owners(self.trainer).values():
+        for _, owner in attributes.owners(self.trainer):
             base = L.Callback if isinstance(owner, L.Callback) else L.LightningModule
             hooked = isinstance(owner, base) and is_overridden("on_train_epoch_end", owner, base)
             values = attributes.attributes_of(owner).items() if hooked else ()

@@ -86,3 +86,13 @@ def test_an_epoch_that_is_one_step_saves_and_stops(train, run, loader):
     log = train(fault="SIGTERM:2", **flags).ok().log
     assert steps_saved(run) == [1, 2]
     assert results(log + train(**flags).ok().log) == unbroken
+
+
+def test_a_metric_an_inner_optimizer_and_frozen_layers_come_back(train):
+    flags = {"loader": "shuffled", "extras": 1}
+    unbroken = results(train(folder="unbroken", **flags).ok().log)
+    assert results(train(fault="SIGTERM:5", **flags).ok().log + train(**flags).ok().log) == unbroken
+
+
+def test_a_save_warns_of_a_second_loader(train):
+    assert "over a range, is partly read" in train(1, loader="shuffled", second=1, every=2).ok().log

@@ -119,6 +119,11 @@ def test_a_validation_without_batches_and_a_callbacks_start_hook_disturb_no_resu
     assert not assert_same(logs, project(case=case, plain=1).ok().log)
 
 
+def test_a_save_names_the_modules_that_a_resumed_job_would_lack(project):
+    warnings = re.findall("^Warning: .*", stop(project, "TERM", 2, case="new parts"), re.M)
+    assert all(name in "".join(warnings) for name in ("WithNewParts.dropout", "module.adapter.weight"))
+
+
 def test_a_signal_ends_a_long_replay(project):
     stop(project, "TERM", 2, case="validation", data="streamed")
     project(case="validation", data="streamed", signalled=1).failed("has trained nothing", "state_dict()")

@@ -53,6 +53,7 @@ def test_doctor_on_a_login_node_tells_no_secret(tool):
     env = {"WANDB_API_KEY": "hunter2", "HF_TOKEN": "hunter2", "NCCL_TOKEN": "hunter2", "NCCL_DEBUG": "WARN"}
     log = tool("doctor", "--accelerator=cpu", env=env).ok().log
     assert re.search(r"^torch +2\.", log, re.M) and re.search(r"^fsdp +can run", log, re.M)
+    assert re.search(r"^fairscale +can run", log, re.M) and re.search(r"^deepspeed +can run", log, re.M)
     assert re.search(r"^NCCL_DEBUG +WARN", log, re.M) and "hunter2" not in log
 
 

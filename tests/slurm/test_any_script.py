@@ -91,6 +91,41 @@ def test_the_time_limit_requeues_a_script_that_can_resume(cluster, submit, held,
     follows(style, log)
 
 
+SAVES_IN_A_THREAD = """
+import os, pathlib, signal, sys, threading, time, torch
+if sys.argv[2:]:
+    sys.exit(print("found", pathlib.Path("saved").read_text()))
+def save(*_):
+    time.sleep(5)
+    pathlib.Path("saved").write_text("a whole save")
+sgd = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+pathlib.Path("struck").touch()
+while not os.path.exists("go"):
+    time.sleep(0.1)
+if sys.argv[1] == "handler":
+    signal.signal(signal.SIGUSR1, lambda *_: threading.Thread(target=lambda: [save(), os._exit(0)]).start())
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
+    threading.Thread.daemon = True
+else:
+    threading.Thread(target=save).start()
+while True:
+    sgd.step(), time.sleep(0.1)
+"""
+
+
+@pytest.mark.waits
+@pytest.mark.parametrize("saver", ["thread", beyond("handler")])
+def test_our_term_spares_a_save_in_the_background_and_a_late_handler(cluster, held, tmp_path, saver):
+    (tmp_path / "train.py").write_text(SAVES_IN_A_THREAD)
+    arguments = ["--nodes=1", *ONE_EACH.split(), ROOT / "submit.sh", "train.py", saver]
+    job = Batch(cluster, arguments, RESUMES["torchrun"])
+    held()
+    cluster.ask("scancel", "--signal=USR1", job.id)
+    time.sleep(3)
+    (cluster.folder / "go").touch()
+    assert "found a whole save" in job.wait(180).ok().log
+
+
 @pytest.mark.waits
 def test_lightning_saves_and_requeues_itself_as_under_srun(cluster, submit):
     job = submit("lightning", "", {"SLURM_PLUGIN": 1})

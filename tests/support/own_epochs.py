@@ -79,6 +79,17 @@ def make_loader(kind):
     return DataLoader(Augmented(), size, sampler=DistributedSampler(Augmented()), **workers)
 
 
+class Wrapper(torch.optim.Optimizer):
+    """Like SAM, it leaves the momentum to an optimizer that it holds."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.base = torch.optim.AdamW(self.param_groups, lr=0.1)
+
+    def step(self):
+        self.base.step()
+
+
 def show(what, value):
     print(f"result {job.rank} {what}: {value}\n", end="", flush=True)
 
@@ -90,9 +101,17 @@ range_of_rank = torch.utils.data.Subset(Augmented(), range(job.rank, 24, job.wor
 order = list(range_of_rank.indices)
 loader = make_loader(FLAGS["loader"])
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 1)))
-optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+optimizer = (
+    Wrapper(model.parameters()) if "extras" in FLAGS else torch.optim.AdamW(model.parameters(), lr=0.1)
+)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "total": 0.0}
+if "extras" in FLAGS:
+    import torchmetrics
+
+    state |= {"mean": torchmetrics.MeanMetric(), "head": nn.Linear(1, 1)}
+if "second" in FLAGS:
+    second = iter(DataLoader(range(99)))
 
 checkpoints = multinode.Checkpoints(job, FLAGS.get("folder", "runs/run"))
 options = {name: int(FLAGS[name]) for name in FLAGS.keys() & {"every", "check_order"}}
@@ -102,6 +121,8 @@ for epoch in epochs:
         loader.sampler.set_epoch(epoch)
     if FLAGS["loader"] == "in place":
         random.shuffle(order)
+    if "extras" in FLAGS and epoch == 0:
+        state["head"].requires_grad_(False)
     scheduler.step()
     state["total"], scale = 0.0, random.random()
     for number, (indices, x) in epochs.enumerate(loader):
@@ -111,6 +132,10 @@ for epoch in epochs:
             optimizer.step()
             optimizer.zero_grad()
         state["total"] += loss.item()
+        if "extras" in FLAGS:
+            state["mean"].update(loss.detach())
+        if "second" in FLAGS:
+            next(second)
         show(f"{epoch} {number} samples", indices.tolist())
         show(f"{epoch} {number} loss", loss.item())
         if (job.rank, job.step) == (job.world_size - 1, int(STEP)):
@@ -122,4 +147,8 @@ for epoch in epochs:
     validation = model.module(next(iter(DataLoader(Augmented())))[1]).item()
     show(f"{epoch} end", validation)
     show(f"{epoch} total", state["total"])
+    if "extras" in FLAGS:
+        show(f"{epoch} extras", (state["mean"].compute().item(), state["head"].weight.requires_grad))
 job.finish()
+dist.barrier()  # the group is still the script's own
+dist.destroy_process_group()

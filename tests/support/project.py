@@ -7,6 +7,7 @@ validation after it. With --plain, nothing of multinode takes part.
 
 import collections
 import dataclasses
+import enum
 import fractions
 import logging
 import os
@@ -201,6 +202,11 @@ class Record:
     loss: float
 
 
+Stage, Phase = collections.namedtuple("Stage", "rate"), enum.Enum("Phase", "EARLY LATE")
+# A resume must not write a later choice into the first one of these.
+CHOICES = [(Record(number), [number], {"rate": number}, Stage(number), Phase(number)) for number in (1, 2)]
+
+
 class WithHelpers(Module):
     """The names of its helpers are not in the bytecode of the hook that reads them."""
 
@@ -210,8 +216,14 @@ class WithHelpers(Module):
         self.lazy, self.rng = collections.defaultdict(Meter), np.random.default_rng(0)
         self.register_buffer("queue", torch.zeros(0))
         self.meter.log = logging.getLogger()  # which no checkpoint can hold
+        self.record, self.listed, self.named, self.stage, self.phase = CHOICES[0]
+        self.decay = np.float32(1)
 
     def training_step(self, batch):
+        self.note("choice", self.record.loss, *self.listed, self.named["rate"], self.stage.rate, self.decay)
+        self.note("phase", self.phase is Phase.LATE)
+        self.record, self.listed, self.named, self.stage, self.phase = CHOICES[self.global_step % 2]
+        self.decay *= np.float32(0.5)
         loss = super().training_step(batch)
         self.queue = torch.cat([self.queue, loss.detach()[None]])
         self.last.loss += self.rng.random()
@@ -225,6 +237,13 @@ class WithHelpers(Module):
         super().on_train_epoch_end()
         totals = self.meters["fixed"].total, self.lazy["loss"].total, self.queue.sum()
         self.note("helpers", self.last.loss, *totals, *(record.loss for record in self.records))
+
+
+class WithNewParts(Module):
+    def training_step(self, batch):
+        if self.global_step == 1:
+            self.dropout, self.adapter = nn.Identity(), nn.Linear(1, 1)
+        return super().training_step(batch)
 
 
 class WithNetwork(Module):
@@ -310,7 +329,7 @@ if CASE == "start hook":
     Module.scale = torch.sin
 L.seed_everything(0, verbose=False)
 kinds = {"helpers": WithHelpers, "network": lambda: WithNetwork(nn.Linear(1, 1)), "object": WithObject}
-module = kinds.get(CASE, Module)()
+module = (kinds | {"new parts": WithNewParts}).get(CASE, Module)()
 L.seed_everything(RANK, verbose=False)
 trainer = L.Trainer(**options, use_distributed_sampler=DATA == "wrapped", enable_model_summary=False)
 path = None if "plain" in OPTIONS else autosave.latest()

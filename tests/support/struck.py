@@ -12,10 +12,10 @@ from pathlib import Path
 
 from multinode.checkpoint import manifest
 from multinode.cluster import signals
-from multinode.cluster.job import Job
+from multinode.cluster.steps import Steps
 
 KIND, RANK, STEP = os.environ["FAULT"].split(":")
-STRUCK, begin_step, fingerprint = Path("struck"), Job.begin_step, manifest.fingerprint
+STRUCK, begin_step, fingerprint = Path("struck"), Steps.begin, manifest.fingerprint
 
 
 def strikes(step):
@@ -25,7 +25,7 @@ def strikes(step):
     return True
 
 
-def begin_and_strike(job, step, slow=False):
+def begin_and_strike(steps, step, slow=False):
     if KIND != "mid_save" and strikes(step):
         if KIND == "frozen":
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -33,7 +33,7 @@ def begin_and_strike(job, step, slow=False):
             raise ValueError("a sample is wrong")
         while not signals.received:
             time.sleep(0.05)
-    begin_step(job, step, slow)
+    begin_step(steps, step, slow)
 
 
 def die_or_fingerprint(file):
@@ -42,7 +42,7 @@ def die_or_fingerprint(file):
     return fingerprint(file)
 
 
-Job.begin_step, manifest.fingerprint = begin_and_strike, die_or_fingerprint
+Steps.begin, manifest.fingerprint = begin_and_strike, die_or_fingerprint
 del sys.argv[0]
 sys.argv[0] = sys.argv[0].removeprefix("--script=")
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -55,6 +55,14 @@ PLAIN = {
 }
 WITH_TORCH = {
     "a warm-up before the group": "[sgd.step() for _ in range(5)]; save(connect())",
+    "it trains over RPC, with no group": """
+        from torch.distributed import rpc
+        os.environ["TP_SOCKET_IFNAME"] = "lo"
+        rpc.init_rpc(f"worker{RANK}", rank=RANK, world_size=2)
+        [sgd.step() for _ in range(50)]
+        save(rpc.rpc_sync(f"worker{1 - RANK}", abs, [-RANK]))
+        rpc.shutdown()
+    """,
     "rank 0 trains after the group is gone": """
         connect()
         dist.destroy_process_group()

@@ -143,6 +143,8 @@ def test_an_entry_that_nccl_never_retires_is_not_taken_for_unfinished(entries, c
         ("OSError: [Errno 116] Stale file handle", "hardware", False, None),
         ("RuntimeError: CUDA error: device-side assert triggered", "error", False, None),
         ("ValueError: a sample is wrong", "error", False, None),
+        ("ValueError: bad line 'CUDA error: ECC, out of memory'", "error", False, None),
+        ("corpus.BadLine: 'the ECC treaty'", "hardware", False, None),
         ("ConnectionError: HTTPSConnectionPool(port=443): Max retries exceeded", "error", False, "offline"),
         ("RuntimeError: CUDA error: out of memory", "final", False, "memory"),
         ("RuntimeError: CUDA error: no kernel image is available for execution", "final", False, "build"),

@@ -11,7 +11,7 @@ from pictures import write_shades
 from multinode import InputError
 from multinode.formats.images import decoding
 from multinode.tasks.images import ImagesTask
-from multinode.tools import pack
+from multinode.tools import pack, tokenize
 
 pytestmark = pytest.mark.quick
 
@@ -96,3 +96,10 @@ def test_repeated_or_unreadable_images_are_not_packed(pets, tmp_path):
     with pytest.raises(InputError, match="4 of the 4 images"):
         packed(pets, tmp_path / "out")
     assert os.listdir(tmp_path) == ["home"]
+
+
+@pytest.mark.parametrize("folder, shard", [(0o755, 0o666), (0o700, 0o600)])
+def test_tokens_are_as_private_as_the_folder_of_their_text(tmp_path, folder, shard):
+    (text := tmp_path / "text/a.txt").parent.mkdir()
+    text.touch(), text.chmod(0o644), text.parent.chmod(folder)
+    assert tokenize.mode_for([text], tmp_path / "out") == shard

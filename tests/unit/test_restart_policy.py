@@ -1,6 +1,7 @@
 """When a job starts again, on which nodes, and from which checkpoint."""
 
 import os
+import time
 
 import pytest
 from hypothesis import given
@@ -89,10 +90,12 @@ def start(batch_job, monkeypatch, tmp_path):
         monkeypatch.setenv("SLURM_RESTART_COUNT", str(next(starts)))
         return resuming.prepare(["train.py"], tmp_path / "logs")["resume"][1:]
 
-    def save(name, seconds, size=1):
+    def save(name, dated=None, size=1):
+        time.sleep(0.02)  # a file's time has the kernel's coarse ticks
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(bytes(size))
-        os.utime(tmp_path / name, (first["started"] + seconds,) * 2)
+        if dated:
+            os.utime(tmp_path / name, (first["started"] + dated,) * 2)
 
     assert first["resume"] == []
     start.save = save
@@ -101,7 +104,7 @@ def start(batch_job, monkeypatch, tmp_path):
 
 def test_requeues_go_on_only_while_the_script_saves(start):
     for step in range(8, 13):
-        start.save(f"out/a/b/step_{step}", step)
+        start.save(f"out/a/b/step_{step}")
         assert start() == [f"out/a/b/step_{step}"]
     start(), start()
     with pytest.raises(InputError, match="3 times in a row"):
@@ -110,13 +113,20 @@ def test_requeues_go_on_only_while_the_script_saves(start):
 
 def test_a_checkpoint_is_this_jobs_newest_whole_one(start, tmp_path):
     start.save("out/step_90/weights", -86400)
-    start.save("out/step_90/eval.json", 9)
+    start.save("out/step_90/eval.json")
     assert start() == []
-    start.save("out/step_4/weights", 1, size=3 * 2**20)
-    start.save("out/step_8/weights", 2)
-    start.save("out/step_4/eval.json", 3), start.save("out/step_4/samples.txt", 3)
+    start.save("out/step_4/weights", size=3 * 2**20)
+    start.save("out/step_8/weights", size=900), start.save("out/step_8/copied_config.yaml", -86400)
+    start.save("out/step_4/eval.json"), start.save("out/step_4/samples.txt")
     (tmp_path / "out/step_12").mkdir()
     assert start() == ["out/step_8"]
+
+
+def test_a_checkpoint_that_is_dated_in_the_future_is_not_this_jobs(batch_job, tmp_path):
+    (tmp_path / "out").mkdir(), (tmp_path / "out/step_9").write_text("weights")
+    os.utime("out/step_9", (time.time() + 3600,) * 2)
+    time.sleep(0.02)
+    assert resuming.checkpoints(resuming.prepare(["train.py"], tmp_path / "logs")["started"], []) == []
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import glob
 import os
 import re
 import shlex
-import statistics
 import zlib
 from pathlib import Path
 from typing import Any
@@ -56,13 +55,18 @@ def checkpoints(started: float, history: History) -> list[list[Any]]:
 
 
 def saved_at(path: Path) -> float:
-    """For a folder, when most of it was written. A file of scores that is added later does not count."""
-    times: list[float] = []
+    """For a folder, when most of its bytes were written. A file of scores that is added later does not count."""
+    files = []
     for file in [path, *path.rglob("*")]:
         with contextlib.suppress(OSError):
             about = file.stat()
-            times += [about.st_mtime] * (file.is_file() * -(-about.st_size // 2**20))  # once for each MB
-    return statistics.median_low(times or [-1])
+            # A copy from another machine may be dated in the future, but its ctime is always by our clock.
+            files += [(min(about.st_mtime, about.st_ctime), about.st_size)] * file.is_file()
+    half = sum(size for _, size in files) / 2
+    for moment, size in sorted(files):
+        if size and (half := half - size) <= 0:
+            return moment
+    return -1
 
 
 def prepare(command: list[str], logs: Path) -> dict[str, Any]:

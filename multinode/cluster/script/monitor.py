@@ -56,23 +56,28 @@ class ScriptMonitor(Monitor):
         return verdict
 
     def meet_time_limit(self, step: int) -> None:
+        handles = self.script.handles_usr1() or any(state.handles_usr1 for state in self.states.values())
+        if handles and not self.has_handler and self.last_step == math.inf:
+            self.has_handler = (
+                True  # such as Lightning's, which requeues the job and resumes from its own save
+            )
+            self.background.submit(records.update, self.record_file, resumes_itself=True)
         if not self.warned:
             self.warned, self.rules = (self.now, step), self.rules._replace(requeueing=resuming.is_possible())
-            self.has_handler = self.script.handles_usr1() or any(s.handles_usr1 for s in self.states.values())
             self.background.submit(self.ask_slurm)
         elif self.now > self.deadline and not self.requeued:
             self.background.submit(self.requeue)
         elif self.has_handler or self.deadline == math.inf or self.now < self.warned[0] + 1:
             return
-        elif self.last_step == math.inf:
+        elif self.last_step == math.inf and step:  # before its first step, a script may yet install a handler
             # Just after an optimizer's step, no save is under way. All ranks must hear of that step in time.
             self.stop_at(step + 1 + 2 * (step - self.warned[1]))
-        elif self.last_step and all(s.idle > 60 and s.quiet > 30 for s in self.states.values() if s.runs):
-            self.stop_at(0)  # no step is in sight, and nothing is being written
+        elif self.last_step and self.now > self.deadline - GRACE:
+            # No step has come. We have waited this long, since a last evaluation may end in time.
+            if all(state.quiet > 10 for state in self.states.values() if state.runs):
+                self.stop_at(0)
 
     def ask_slurm(self) -> None:
-        if self.has_handler:  # such as Lightning's, which requeues the job and resumes from its own save
-            records.update(self.record_file, resumes_itself=True)
         left, problem = 180.0, f"its script would start from scratch. Next time, {resuming.HOW}"
         if resuming.is_possible():
             problem = ""

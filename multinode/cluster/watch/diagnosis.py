@@ -36,6 +36,7 @@ FAULTY_DISK = r"Stale file handle|Input/output error"
 # The first pattern that an exception matches gives its kind and its advice. "final" is never retried, "error"
 # once, and "hardware" as often as restarts are allowed.
 EXCEPTIONS = [
+    (r"^(Assertion|Attribute|Index|Key|Name|Type|Value)Error", "error", ""),  # whatever text it quotes
     (r"out of shared memory|unable to (write to file|allocate shared memory).*(torch_|shm)", "final", "shm"),
     (r"(?i)memoryerror|out of memory|can't allocate memory", "final", "memory"),
     (r"Disk quota exceeded|No space left on device", "final", "disk"),
@@ -96,7 +97,7 @@ def raised(rank: int, state: State, ranks: Ranks, advice: Advice) -> Failure:
     kind, topic = classify(text)
     fix = kernels_word(advice) if topic == "worker" and state.out_of_memory else advice.get(topic, "")
     message = f"traceback of {ranks.name([rank])}:\n{trace}multinode: {where}: {text}\n{fix}".rstrip()
-    blames = kind == "hardware" and bool(re.search(FAULTY_NODE, text))
+    blames = kind == "hardware" and all(re.search(words, text) for words in (FAULTY_NODE, "CUDA|HIP|NCCL"))
     return Failure(kind, [rank], state.step, f"{where}: {first_sentence(text)}", message, blames_node=blames)
 
 

@@ -34,6 +34,7 @@ PROGRESS = struct.Struct("qq??110s")
 STOP_AT = PROGRESS.size // 8  # the word after those, where the monitor may name the step that is to get TERM
 MEMORY = PROGRESS.size + 8
 WARM_UP = 20  # optimizer steps that a rank may make before it has a process group
+BACKGROUND = 90  # seconds for which our TERM waits for the script's other threads, which may be saving
 
 DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
 COMPILERS = ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py")
@@ -181,6 +182,9 @@ class Probe:
             self.words[STOP_AT] = 0
             if torch.cuda.is_initialized():  # once the GPU has made this step, no rank is still saving
                 torch.cuda.synchronize()
+            deadline = time.monotonic() + BACKGROUND
+            while works_in_the_background() and time.monotonic() < deadline:
+                time.sleep(0.1)
             os.kill(self.pid, signal.SIGTERM)
 
 
@@ -209,6 +213,8 @@ def describe(error: BaseException) -> dict[str, Any]:
 
 def has_group() -> bool:
     dist: Any = sys.modules.get("torch.distributed")
+    with contextlib.suppress(AttributeError, RuntimeError):  # which it raises unless RPC is in use
+        return bool(dist.rpc.get_worker_info())
     return "horovod.torch" in sys.modules or (is_initialized() and dist.get_world_size() > 1)
 
 
@@ -242,7 +248,8 @@ def look(with_stack: bool) -> dict[str, Any]:
     # Holding this function's own frame would make a cycle, and keep the other frames' tensors alive with it.
     del frames[_thread.get_ident()]
     main = frames.get(threading.main_thread().ident or 0)
-    files = {frame.f_code.co_filename for top in frames.values() for frame, _ in traceback.walk_stack(top)}
+    codes = [frame.f_code for top in frames.values() for frame, _ in traceback.walk_stack(top)]
+    files = {code.co_filename for code in codes if code.co_name != "<module>"}  # an import is not a use
     stack = short_stack(main) if main and with_stack else ""
     return {
         "stack": stack,
@@ -251,6 +258,15 @@ def look(with_stack: bool) -> dict[str, Any]:
         "compiling": any(file.endswith(COMPILERS) for file in files),
         "spawning": any(file.endswith("/torch/multiprocessing/spawn.py") for file in files),
     }
+
+
+@without_garbage_collection()
+def works_in_the_background() -> bool:
+    """Whether Python would wait for another thread as it exits. An idle worker of a pool does not count."""
+    others = {thread.ident for thread in threading.enumerate() if not thread.daemon}
+    others -= {_thread.get_ident(), threading.main_thread().ident}
+    codes = [frame.f_code for thread, frame in sys._current_frames().items() if thread in others]
+    return any(code.co_name != "_worker" or "/concurrent/" not in code.co_filename for code in codes)
 
 
 def short_stack(frame: FrameType) -> str:
