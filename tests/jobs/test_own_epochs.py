@@ -20,15 +20,15 @@ def train(tmp_path):
 @pytest.mark.parametrize(
     "loader", ["workers", "stateful", *map(beyond, ["distributed", "shuffled", "generator", "stream"])]
 )
-def test_stops_within_an_epoch_and_at_its_end_change_nothing(train, loader):
+def test_stops_within_an_epoch_and_at_its_end_change_nothing(train, run, loader):
     unbroken, log = results(train(loader=loader, folder="unbroken").ok().log), ""
     for step in (2, 4, 6):
         log += train(loader=loader, fault=f"SIGTERM:{step - 1}").ok().log
-        assert f"Stopped at step {step}, saved" in log
+        assert steps_saved(run)[-1] == step
         assert len(re.findall(r"^result 0 \d \d loss", log, re.MULTILINE)) == step
     if loader != "stateful":  # torchdata draws one number more when it loads the state of a finished epoch
         log += train(loader=loader, epochs=2).ok().log
-        assert "Finished at step 8, saved" in log
+        assert steps_saved(run)[-1] == 8
     assert results(log + train(loader=loader).ok().log) == unbroken and len(unbroken) == 2 * (24 + 6)
 
 
@@ -42,11 +42,11 @@ def test_a_kill_changes_nothing(train, run, loader):
     assert results(log) == unbroken and ("draw other numbers" in log) == (loader != "generator")
 
 
-def test_no_save_comes_between_the_batches_of_a_step(train):
+def test_no_save_comes_between_the_batches_of_a_step(train, run):
     flags = {"loader": "shuffled", "accumulation": 2}
     unbroken = results(train(1, folder="unbroken", **flags).ok().log)
     log = train(1, fault="SIGUSR1:2", **flags).ok().log
-    assert "Stopped at step 3, saved" in log and list(results(log))[-1] == "0 1 1 loss"
+    assert steps_saved(run) == [3] and list(results(log))[-1] == "0 1 1 loss"
     assert results(log + train(1, **flags).ok().log) == unbroken
 
 
@@ -69,8 +69,8 @@ def test_a_loaders_own_state_is_refused_on_other_ranks(train):
 @pytest.mark.parametrize("loader", ["counting", "in place"])
 def test_an_order_that_follows_from_earlier_epochs_goes_on(train, loader):
     unbroken = results(train(1, loader=loader, folder="unbroken").ok().log)
-    log = train(1, loader=loader, fault="SIGTERM:5").ok().log + train(1, loader=loader).ok().log
-    assert results(log) == unbroken and "Resuming from step 6" in log and "Warning: the" not in log
+    log = train(1, loader=loader, fault="SIGTERM:5").ok().log + (second := train(1, loader=loader).ok()).log
+    assert results(log) == unbroken and second.began == 6 and "Warning: the" not in log
 
 
 def test_an_order_that_cannot_be_found_again_stops_the_resume(train):

@@ -226,7 +226,7 @@ def test_an_epochs_last_batch_makes_a_step_of_its_own(project, strategy):
 def test_the_learning_rate_finder_neither_saves_nor_disturbs_a_resume(project, run, strategy):
     logs = [project(case="finder", strategy=strategy, fault="TERM:4").ok().log]
     logs.append(project(case="finder", strategy=strategy).ok().log)
-    assert "Finished at step 9" in logs[-1] and steps_saved(run) == [8, 9]
+    assert steps_saved(run) == [8, 9]
     assert notes(logs[-1], 0)[-8:] == notes(project(case="finder", plain=1).ok().log, 0)[-8:]
 
 

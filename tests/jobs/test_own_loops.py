@@ -84,7 +84,7 @@ def test_a_signal_in_an_epoch_ends_that_epoch(loop, run, signalled):
     job.finish()
     """
     log = loop(3, code).wait().ok().log
-    assert "last epoch 2" in log and "Stopped at step 2, saved" in log and steps_saved(run) == [2]
+    assert "last epoch 2" in log and steps_saved(run) == [2]
     assert log.count("the script's own handler") == 1
 
 
@@ -138,7 +138,7 @@ def test_parsed_arguments_are_saved_and_leave_todays_alone(loop):
     job.finish()
     """
     loop(1, code, LR=0.1).wait().ok()
-    assert "Resuming from step 1" in loop(1, code, LR=0.2).wait().ok().log
+    assert loop(1, code, LR=0.2).wait().ok().began == 1
 
 
 DRAWING = """

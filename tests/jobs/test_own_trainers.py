@@ -110,5 +110,5 @@ def test_accelerate_goes_on_after_a_kill_and_a_signal(tmp_path, held, run):
     held()
     job.ranks[1].terminate()
     log += job.wait().ok().log
-    assert "Stopped at step 15, saved" in log
+    assert steps_saved(run)[-1] == 15
     assert losses(log + start("hold:0:0").wait().ok().log) == expected and len(expected) == 30

@@ -102,7 +102,7 @@ def test_replicas_with_other_weights_are_named_before_step_1(train, tiny, run, s
         train(script, 1, flags, stop_after=2).ok()
     result = train(script, 3, flags, resume=resumed, env={"DRIFT": "loading" if resumed else "initialize"})
     if strategy == "deepspeed" and not resumed:  # it broadcasts rank 0's weights, so the replicas are equal
-        assert "Finished at step 20" in result.ok().log
+        assert result.ok().ended == (20, "done")
         return
     assert "step 3/" not in result.failed("multinode: rank 0 on", "than rank 1 on", "model.norm.bias").log
     assert steps_saved(run) == [2] * resumed

@@ -151,11 +151,11 @@ def test_a_job_that_never_gets_going_gives_up(cluster, tiny, tmp_path):
 def test_term_to_the_batch_shell_too_saves_and_stops(cluster, submit, run):
     job = submit("vanilla")
     cluster.ask("scancel", "--full", "--signal=TERM", job.id)
-    assert "Stopped at step" in job.wait().ok().log and steps_saved(run) in ([5], [6])
+    assert job.wait().ok().ended[1] == "a signal" and steps_saved(run) in ([5], [6])
 
 
 @pytest.mark.matrix
 def test_term_to_the_batch_shell_alone_saves_and_stops(cluster, submit, run):
     job = submit("vanilla")
     cluster.ask("scancel", "--batch", "--signal=TERM", job.id)
-    assert "Stopped at step" in job.wait().ok().log and steps_saved(run) in ([5], [6])
+    assert job.wait().ok().ended[1] == "a signal" and steps_saved(run) in ([5], [6])

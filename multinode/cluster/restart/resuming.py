@@ -55,7 +55,7 @@ def checkpoints(started: float, history: History) -> list[list[Any]]:
 
 
 def saved_at(path: Path) -> float:
-    """For a folder, when most of its bytes were written. A file of scores that is added later does not count."""
+    """For a folder, when most of its bytes were written, so that scores that are added later do not count."""
     files = []
     for file in [path, *path.rglob("*")]:
         with contextlib.suppress(OSError):

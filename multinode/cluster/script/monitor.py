@@ -72,10 +72,11 @@ class ScriptMonitor(Monitor):
         elif self.last_step == math.inf and step:  # before its first step, a script may yet install a handler
             # Just after an optimizer's step, no save is under way. All ranks must hear of that step in time.
             self.stop_at(step + 1 + 2 * (step - self.warned[1]))
-        elif self.last_step and self.now > self.deadline - GRACE:
-            # No step has come. We have waited this long, since a last evaluation may end in time.
-            if all(state.quiet > 10 for state in self.states.values() if state.runs):
-                self.stop_at(0)
+        elif self.last_step and self.now > self.deadline - GRACE and not self.is_writing():
+            self.stop_at(0)  # no step has come; we have waited, since a last evaluation may end in time
+
+    def is_writing(self) -> bool:
+        return any(state.quiet < 10 for state in self.states.values() if state.runs)
 
     def ask_slurm(self) -> None:
         left, problem = 180.0, f"its script would start from scratch. Next time, {resuming.HOW}"
