@@ -1,4 +1,4 @@
-"""The end of a job: wait for the last save, requeue the job if its time ran out, and say where it stands."""
+"""The end of a job: wait for the last save, requeue the job if its time ran out, and print the outcome."""
 
 import atexit
 import contextlib
@@ -39,11 +39,11 @@ class Ending:
         self.callbacks.callback(callback)
 
     def summarize_with(self, summary: Callable[[], str]) -> None:
-        """Rank 0 calls this function once the last save is whole, and prints the result as its last line."""
+        """Rank 0 calls `summary` once the last save is complete, and prints the result as its last line."""
         self.summary = summary
 
     def requeue_and_describe(self, finished: bool, resume_command: str | None = None) -> str:
-        """Requeue the job if USR1 has cut it short. Returns where it stands, in words."""
+        """Requeue the job if USR1 has cut it short. Returns the job's outcome, as a message for the user."""
         steps, saved, vote = self.steps, self.saves.newest, self.steps.agreed()
         where = f"step {steps.step}"
         if saved and saved.step == steps.step:
@@ -63,7 +63,7 @@ class Ending:
         return f"Stopped at {where}." + (f"\nTo continue the run: {resume_command}" if resume_command else "")
 
     def finish(self) -> None:
-        """job.finish()"""
+        """This implements job.finish()."""
         if self.finished:
             return
         reason, self.finished = self.steps.close().reason, True
@@ -74,13 +74,13 @@ class Ending:
         self.timeline.end({"stop": "a signal", "requeue": "the time limit", None: "done"}[reason])
         if self.watchdog.rank == 0 and (words := self.summary()):
             say(words)
-        self.watchdog.finish()  # nobody closes a connection that another rank still reads
+        self.watchdog.finish()  # a barrier, so that no rank closes a connection that another still reads
         close = shutdown.prepare(self.destroy_groups, "destroy_process_group()")
         if not self.own_script:
             close()
             shutdown.limit_exit()
             return
-        atexit.register(close)  # the script may still use its process group, or destroy that itself
+        atexit.register(close)  # the script may still use its process group, or destroy the group itself
         if not reason:  # a job that is being stopped gets more signals, which must not change its status
             self.steps.release_signals()
 

@@ -1,4 +1,4 @@
-"""All that joining a job changes in its process: variables, threads, cores and two defaults of torch.
+"""What joining a job changes in a process: variables, threads, cores and two defaults of torch.
 
 docs/architecture.md lists these effects, and the few that belong to one library.
 """
@@ -22,7 +22,7 @@ from multinode.cluster.watch.watchdog import Watchdog
 LIBRARY_TIMEOUT = timedelta(days=7)
 # A variable that the user has set keeps its value.
 DEFAULTS = {
-    # This lets freed blocks of one size serve another, so that fragments do not run a GPU out of memory.
+    # Expandable segments let the allocator reuse freed blocks of any size, so fragments do not cause OOM.
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
     # After an error on the GPU, NCCL's own thread would abort the process before Python can report it.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
@@ -34,20 +34,21 @@ DEFAULTS = {
 def prepare_process(
     watchdog: Watchdog, accelerator: str, workers: int | None, backend: str | None, own_script: bool
 ) -> Hardware:
-    """Pick this rank's GPU and cores, and tell the libraries."""
+    """Pick this rank's GPU and cores, and set the variables that the libraries read."""
     host, node = watchdog.ranks.hosts[watchdog.rank], watchdog.ranks.node_of(watchdog.rank)
     defaults = {name: value for name, value in DEFAULTS.items() if name not in os.environ}
     os.environ.update(defaults | watchdog.member.network | network.triton_cache(os.environ))
 
     device, info = devices.pick(accelerator, host, node.index(watchdog.rank), len(node))
-    os.environ["DS_ACCELERATOR"] = device.type  # DeepSpeed would guess, when it is imported
-    if own_script and device.type == "cpu":  # or accelerate would let each rank train alone
+    os.environ["DS_ACCELERATOR"] = device.type  # otherwise DeepSpeed guesses the device when it is imported
+    if own_script and device.type == "cpu":  # otherwise accelerate would let each rank train alone
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
 
     workers, threads = devices.split_cpus(workers, device.type == "cuda", len(node), os.environ)
     if device.type == "cuda":
         affinity.bind(device.index, len(node), workers + threads)
-    # Even with the same number, this call makes MKL thread small products, which slows a step by a tenth.
+    # Even with an unchanged count, set_num_threads() makes MKL run small matrix products in parallel, which
+    # slows a step by a tenth.
     if "OMP_NUM_THREADS" not in os.environ and threads != torch.get_num_threads():
         torch.set_num_threads(threads)
 
@@ -70,8 +71,8 @@ def export_rendezvous(watchdog: Watchdog) -> object:
     if rank == 0:
         listener = socket.create_server((address if len(node) == len(hosts) else "", 0), backlog=4096)
     port = listener.getsockname()[1] if listener else watchdog.announce("port", 0)
-    # The variables come before the store. Its thread may read the environment whenever a rank connects, and
-    # glibc's getenv() can crash if another thread adds a variable at that moment.
+    # Set the variables before starting the store. The store's thread may read the environment whenever a rank
+    # connects, and glibc's getenv() can crash if another thread adds a variable at that moment.
     os.environ.update({name: str(value) for name, value in (place | {"MASTER_PORT": port}).items()})
     if not listener:
         return None

@@ -31,7 +31,7 @@ class Group:
     """All ranks make each call together. The first call connects them."""
 
     def __init__(self, watchdog: Watchdog, phases: Phases, hardware: Hardware, store: object) -> None:
-        """This keeps rank 0's `store` alive, at which the ranks meet."""
+        """`store` is rank 0's TCPStore. The group holds a reference only to keep the store alive."""
         self.watchdog, self.phases, self.store = watchdog, phases, store
         self.device, self.backend = hardware.device, hardware.backend
         self.rank, self.ranks, self.world_size = watchdog.rank, watchdog.ranks, len(watchdog.ranks.hosts)
@@ -40,12 +40,12 @@ class Group:
         self.connected: dist.ProcessGroup | None = None
 
     def say(self, text: str) -> None:
-        """Print on rank 0. This call alone involves no other rank."""
+        """Print on rank 0. Unlike the other methods, this is not a collective."""
         if self.rank == 0:
             say(text)
 
     def open(self, backend: str | None = None) -> dist.ProcessGroup:
-        """If the script has not called init_process_group(), this does, with `backend` or the job's."""
+        """Return the gloo group. If the script has no default group yet, create one with `backend`."""
         if self.connected is None:
             with self.phases.during("connecting"):
                 self.connected = self.connect(backend or self.backend)
@@ -61,7 +61,8 @@ class Group:
         dist.all_gather_object(self.device_infos, self.device_infos[self.rank], group=group)
         for warning in devices.check(self.device_infos):
             self.say(warning)
-        if "nccl" in dist.get_backend():  # NCCL connects on first use: let that be here, where it is timed
+        # NCCL connects on first use, so use it here, where the watchdog's timeout applies.
+        if "nccl" in dist.get_backend():
             dist.all_reduce(torch.zeros(1, device=self.device))
             torch.cuda.synchronize()
         return group
@@ -77,7 +78,7 @@ class Group:
         return values
 
     def gather_on_rank_0(self, value: T) -> list[T]:
-        """The other ranks get an empty list."""
+        """Rank 0 gets every rank's value, and the other ranks get an empty list."""
         values = [value] * self.world_size if self.rank == 0 else []
         if self.world_size > 1:
             dist.gather_object(value, values or None, group=self.open(), dst=0)

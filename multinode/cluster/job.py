@@ -1,4 +1,4 @@
-"""One rank of a job, as a script sees it, and the parts that do the work behind that."""
+"""Job, the object through which a script uses its rank, and the internal parts that Job delegates to."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -29,7 +29,7 @@ class Parts(NamedTuple):
     steps: Steps
     saves: Saves
     ending: Ending
-    own_script: bool  # whether the script is a user's own, and not one of our two
+    own_script: bool  # whether the script is the user's own, and not vanilla.py or lightning_train.py
 
 
 class Job:
@@ -71,7 +71,7 @@ class Job:
 
     @property
     def stopping(self) -> bool:
-        """Whether this step is the last, by count or by a signal. One rank alone may ask."""
+        """Whether this step is the last, by count or by a signal. This is not a collective."""
         return self._parts.steps.end_of_step().is_last
 
     def finish(self) -> None:
@@ -80,7 +80,7 @@ class Job:
 
 
 def parts_of(job: Job) -> Parts:
-    """For our services, to which a script hands its job. Each keeps only the parts that it needs."""
+    """Give a service such as Checkpoints the job's internals. A service keeps only the parts it needs."""
     return job._parts
 
 
@@ -93,7 +93,7 @@ def connect(
     source: code.Snapshot | None = None,
     own_script: bool = False,
 ) -> Job:
-    """In a user's `own_script`, we expect no progress and take no signal until it counts its steps."""
+    """With `own_script`, progress is not watched and signals are not caught until the step loop begins."""
     hardware = environment.prepare_process(watchdog, accelerator, workers, backend, own_script)
     timeline = Timeline()
     clock = Clock(timeline) if watchdog.rank == 0 else None

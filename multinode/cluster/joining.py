@@ -1,4 +1,4 @@
-"""Join a job: start this node's ranks if nobody has, and see that all have arrived. It needs no torch."""
+"""Join a job: start this node's ranks if no launcher did, and wait for all ranks. This needs no torch."""
 
 import contextlib
 import importlib.metadata
@@ -31,7 +31,7 @@ LIBRARIES = ("multinode", "torch", "lightning", "deepspeed", "fairscale", "horov
 
 class Arrival(NamedTuple):
     watchdog: Watchdog
-    source: code.Snapshot | None  # on rank 0, the code as it is now
+    source: code.Snapshot | None  # on rank 0, a snapshot of the job's source files
 
 
 def join(
@@ -42,12 +42,12 @@ def join(
     same: Mapping[str, object] = {},
     max_restarts: int = 3,
 ) -> "Job":
-    """Make this process a rank of a job, under any launcher. With none, it starts `devices` ranks.
+    """Make this process a rank of a job, under any launcher. With no launcher, start `devices` ranks.
 
-    It returns once all ranks have arrived with equal values in `same`. From then on, a rank that dies ends
-    the job by name, and so does one that makes no progress in job.steps() for `timeout` seconds. Under
-    `devices` or submit.sh, all ranks then start again, up to `max_restarts` times with no new checkpoint.
-    Call init_process_group() afterwards, as ever.
+    The call returns once all ranks have arrived with equal values in `same`. From then on, the job ends with
+    a message that names the rank if one dies, or makes no progress in job.steps() for `timeout` seconds.
+    Under `devices` or submit.sh, all ranks then start again, up to `max_restarts` times without a new
+    checkpoint. Call init_process_group() afterwards, as usual.
     """
     place = find_place(lambda: repr([Path(sys.argv[0]).name, *sys.argv[1:]]))
     with refusing(place):
@@ -74,16 +74,17 @@ def join(
 
 
 def parents_probe() -> Probe | None:
-    """The probe that `multinode run` has put into this very process."""
+    """The probe that `multinode run` has injected into this process, if any. A forked child has none."""
     inside: Probe | None = getattr(sys.modules.get("multinode_probe"), "probe", None)
     return inside if inside and inside.pid == os.getpid() else None
 
 
 def find_place(identity: Callable[[], str]) -> Place:
-    """Where the launcher gives no id, `identity` tells this job from another on the same port."""
+    """If the launcher gives no job id, `identity` distinguishes this job from another on the same port."""
     if inside := parents_probe():
         welcome = inside.read_welcome()
-        for name, value in welcome["before"].items():  # Lightning, for one, would take us for torchrun
+        # Undo torchrun's variables, or Lightning would assume that torchrun has started this process.
+        for name, value in welcome["before"].items():
             os.environ.pop(name, None)
             os.environ.update({name: value} if value is not None else {})
         return Place(MONITOR, (welcome["rank"], 0), len(welcome["ranks"][0]))
@@ -98,7 +99,7 @@ def find_place(identity: Callable[[], str]) -> Place:
 
 @contextlib.contextmanager
 def refusing(place: Place) -> Iterator[None]:
-    """Exit with a mistake that every rank may have found, and have it printed once."""
+    """Exit if the block raises a JobError. Every rank may raise the same one, so it is printed once."""
     try:
         yield
     except JobError as error:
@@ -109,7 +110,7 @@ def refusing(place: Place) -> Iterator[None]:
 
 
 def start_ranks(place: Place, processes: int, devices: int | None, saving: float = 0) -> None:
-    """Return if this process is a rank. If it stands for several, run those, and exit with their status."""
+    """Return if this process is itself a rank. Otherwise spawn its ranks, and exit with their status."""
     arguments = sys.orig_argv[1:]
     if node_ranks := launcher.ranks_on_node(place, devices, os.environ):
         share = launcher.share_of_task(node_ranks, place, os.environ)
@@ -128,7 +129,7 @@ def arrive(
     advice: Mapping[str, str] = {},
     files: Sequence[Path] = (),
 ) -> Arrival:
-    """Return once every rank has arrived, with the same script, the same libraries and the same `same`.
+    """Return once every rank has arrived, with the same script, library versions and values in `same`.
 
     `files` count as code, besides the script and its project's modules.
     """
@@ -136,7 +137,7 @@ def arrive(
     facts = {"the script": Path(sys.argv[0]).name, "the code": os.environ.get(KEPT_CODE, "today's files")}
     facts |= versions() | {name: str(value) for name, value in same.items()}
     restartable, monitor = records.supervised() and max_restarts > 0, None
-    if inside := parents_probe():  # its monitor has held the roll call
+    if inside := parents_probe():  # the monitor has already done the rendezvous
         welcome = inside.read_welcome()
         ranks = Ranks(*map(tuple, welcome["ranks"]))
         member = Member(welcome["rank"], ranks, MONITOR, set(), Path(welcome["record"]), {})
@@ -159,7 +160,7 @@ def arrive(
 
 @contextlib.contextmanager
 def agreeing(met: Rendezvous, timeout: float) -> Iterator[None]:
-    """Go on only if no rank finds a mistake in this block."""
+    """Continue only if this block raises a JobError on no rank."""
     problem = None
     try:
         yield
@@ -177,7 +178,7 @@ def versions() -> dict[str, str]:
 
 
 def refuse_disagreement(facts: Sequence[tuple[int, Message]], ranks: Ranks) -> None:
-    """`facts` are pairs of a rank and what it has said, with rank 0's first."""
+    """`facts` holds pairs of a rank and the values that it reported, with rank 0's first."""
     ours = facts[0][1]
     for rank, theirs in facts:
         for name, value in theirs.items():

@@ -25,7 +25,7 @@ class Link:
 
     @property
     def cut(self) -> bool:
-        """Whether the other node is out of reach. For a frozen process, its kernel still acknowledges."""
+        """Whether the other node is unreachable. A frozen peer is not, as its kernel still acknowledges."""
         return self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)[2] > 0  # retransmissions
 
     def send(self, **message: Any) -> None:
@@ -33,7 +33,7 @@ class Link:
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def read(self) -> bool:
-        """Move what has arrived to the inbox. False if the other end is gone, or is not one of us."""
+        """Move received messages to the inbox. Returns False if the peer is gone or sent invalid data."""
         try:
             data = self.socket.recv(2**16)
             *lines, self.buffer = (self.buffer + data).split(b"\n")

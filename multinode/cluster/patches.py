@@ -1,4 +1,4 @@
-"""The private names of torch that a job needs. test_patches.py and test_watchdog.py cover them."""
+"""Patches that rely on torch's private API. test_patches.py and test_watchdog.py cover them."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,17 +14,17 @@ from multinode.cluster import signals
 
 
 def let_loader_workers_ignore_signals() -> None:
-    """torch calls this in every forked loader worker, where its own version lets Slurm's TERM kill it."""
+    """Replace the handlers that torch installs in each loader worker, which let Slurm's TERM kill it."""
     signal_handling._set_worker_signal_handlers = signals.ignore_signals
 
 
 def set_default_timeout(timeout: timedelta) -> None:
-    """Every process group takes this, also those that FSDP and DeepSpeed make."""
+    """Set the default timeout of every process group, including those that FSDP and DeepSpeed create."""
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
 
 
 def flight_recorder(path: Path) -> Callable[[], None]:
-    """A function that writes this rank's last collectives. torch does that only on its own timeout."""
+    """Return a function that dumps this rank's last collectives. torch dumps only on its own timeout."""
     name = "_dump_nccl_trace" if "nccl" in dist.get_backend() else "_dump_fr_trace"
 
     def dump() -> None:

@@ -1,4 +1,4 @@
-"""What a rank is doing, such as loading data or saving. The watchdog, the timeline and a profiler hear it."""
+"""Report a rank's phase, such as loading data or saving, to the watchdog, the timeline and a profiler."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ class Phases:
     def __init__(self, watchdog: Watchdog, timeline: Timeline) -> None:
         self.watchdog, self.timeline, self.timeout = watchdog, timeline, watchdog.timeout
         self.callbacks: list[Callable[[str, int], None]] = []
-        self.seconds_loading = 0.0  # for which this rank has waited for its data so far
+        self.seconds_loading = 0.0  # how long this rank has waited for data so far
 
     def mark(self, phase: str, step: int | None = None, slow: bool = False) -> None:
         for callback in self.callbacks:
@@ -21,14 +21,15 @@ class Phases:
 
     @contextlib.contextmanager
     def during(self, phase: str, slow: bool = False) -> Iterator[None]:
-        """For our own work in the midst of the script's. The script's phase goes on afterwards."""
+        """Mark a phase of multinode's own work, and return to the script's phase afterwards."""
         before = self.watchdog.status
         self.mark(phase, slow=slow)
         self.expect_progress(True)
         try:
             yield
         except BaseException:
-            # The report of the failure needs the phase's name. But the script may catch this and go on.
+            # Keep the phase's name for the failure report. Restore the rest, since the script may catch the
+            # exception and continue.
             self.watchdog.show(self.watchdog.status._replace(slow=before.slow, watched=before.watched))
             raise
         self.expect_progress(before.watched)
@@ -46,5 +47,5 @@ class Phases:
         self.seconds_loading += seconds
 
     def on_mark(self, callback: Callable[[str, int], None]) -> None:
-        """It is called with each phase and its step."""
+        """`callback` is called with the phase and the step at each mark()."""
         self.callbacks.append(callback)

@@ -1,6 +1,6 @@
-"""The files by which ranks, their monitors and the loop that restarts them tell each other of the job.
+"""The files through which the ranks, their monitors and the restart loop share facts about the job.
 
-That loop is configs/restart.sh under Slurm, and restart/loop.py under --devices.
+The restart loop is configs/restart.sh under Slurm, and restart/loop.py under --devices.
 """
 
 import contextlib
@@ -15,8 +15,8 @@ import psutil
 from multinode.cluster import slurm
 from multinode.files import read_log, replacing
 
-FOLDER = "MULTINODE_RESTART_FOLDER"  # the loop's, which all nodes see
-VERSION = "MULTINODE_RESTART_VERSION"  # of the package for which that loop was written
+FOLDER = "MULTINODE_RESTART_FOLDER"  # the restart loop's folder, which all nodes can see
+VERSION = "MULTINODE_RESTART_VERSION"  # the multinode version that the restart loop was written for
 COUNT = "MULTINODE_RESTART_COUNT"
 RUN = "MULTINODE_RESTART_RUN"  # the run that the ranks were training, and must now resume
 LOG = "restarts.jsonl"
@@ -32,7 +32,7 @@ def count() -> int:
 
 
 def starter() -> str:
-    """Tells this job's entries in a log of restarts from those of earlier jobs."""
+    """An id that distinguishes this job's entries in the restart log from those of earlier jobs."""
     return slurm.this_job() if slurm.in_batch_job() else Path(os.environ.get(FOLDER, "")).name
 
 
@@ -41,7 +41,7 @@ def read(path: Path | None) -> dict[str, Any]:
 
 
 def update(path: Path | None, **news: Any) -> None:
-    """If this fails, the job only goes without a restart."""
+    """Merge `news` into a JSON file. A write error is ignored, since it costs the job only a restart."""
     if path:
         with contextlib.suppress(OSError), replacing(path) as partial:
             partial.write_text(json.dumps(read(path) | news))
@@ -52,7 +52,7 @@ def job_file() -> Path | None:
 
 
 def facts() -> dict[str, Any]:
-    """What the ranks have told the loop so far, also before a restart."""
+    """What the ranks have recorded for the restart loop so far, including before earlier restarts."""
     return read(job_file())
 
 
@@ -61,7 +61,7 @@ def note(**news: Any) -> None:
 
 
 def note_start(**news: Any) -> None:
-    """This also tells configs/restart.sh which step of the job to signal."""
+    """Like note(), but also tell configs/restart.sh which Slurm job step to signal."""
     note(**news)
     if supervised() and "SLURM_STEP_ID" in os.environ:
         with contextlib.suppress(OSError):
@@ -69,7 +69,8 @@ def note_start(**news: Any) -> None:
 
 
 def report_failure(rank: int, failure: dict[str, Any]) -> None:
-    # A script may run another that calls join(). The inner one's report comes first, and says more.
+    # A script may run another script that calls join(). Keep the inner script's report, which comes first and
+    # says more.
     if supervised() and not os.path.exists(path := Path(os.environ[FOLDER], f"failure_{rank}.json")):
         update(path, **failure)
 

@@ -1,4 +1,4 @@
-"""What Checkpoints tells the job: its run folder and its saves. Restarts and the time limit need these."""
+"""The run folder and the saves, as reported by Checkpoints. Restarts and the time limit depend on them."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Saves:
         clock: Clock | None,
         source: code.Snapshot | None,
     ) -> None:
-        """Only rank 0 has a clock, and the `source` code as it was when the job started."""
+        """Only rank 0 has a `clock` and a `source`, which is the code as it was when the job started."""
         self.watchdog, self.timeline, self.clock, self.source = watchdog, timeline, clock, source
         self.run: Path | None = None  # the run folder
         self.newest: Saved | None = None
@@ -35,7 +35,7 @@ class Saves:
             steps.on_step(self.count_requeue)
 
     def keep_records_in(self, run: Path, minutes: float | None) -> None:
-        """The code, the timeline, and after a hang the flight recorder. A save is due every `minutes`."""
+        """Keep the code, the timeline and flight recorder dumps in `run`. A save is due every `minutes`."""
         is_first, self.run, watchdog = not self.run, run, self.watchdog
         watchdog.tell(resumable=bool(self.newest))
         dump = patches.flight_recorder(run / "flight_recorder" / f"rank_{watchdog.rank}")

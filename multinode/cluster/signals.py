@@ -1,4 +1,4 @@
-"""The signals that stop a job. A handler only takes note, and the ranks agree on it between two steps."""
+"""The signals that stop a job. A handler only records a signal, and the ranks act on it between steps."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ received: dict[int, float] = {}  # when each signal first came
 
 
 def install(then: Callable[[int, FrameType | None], None] | None = None) -> object:
-    """Returns the handler. `then` is called too, but not in a forked child, which inherits the handler."""
+    """Install and return a handler that records the signal and, except in a forked child, calls `then`."""
     owner = os.getpid()
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -32,7 +32,7 @@ def install(then: Callable[[int, FrameType | None], None] | None = None) -> obje
 
 
 class Held:
-    """Makes these signals wait for the end of a step in a user's script, and calls its own handlers too."""
+    """Defers the stop signals to the end of a step in a user's script. The script's handlers still run."""
 
     def __init__(self, on_signal: Callable[[], None]) -> None:
         self.on_signal = on_signal
@@ -97,7 +97,7 @@ def ignore_signals(worker: int = 0) -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Leave, with all our children. A normal exit would wait for a collective that never ends."""
+    """Kill all child processes and exit at once. A normal exit could wait for ever on a collective."""
     kill_children(os.getpid())
     os._exit(status)
 

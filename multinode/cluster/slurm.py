@@ -1,4 +1,4 @@
-"""What we ask of Slurm, and what we read from its variables."""
+"""Run Slurm's commands and read its environment variables."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ def is_task(env: Mapping[str, str]) -> bool:
     """Whether srun started this process. SLURM_PROCID cannot tell: a batch shell has it too."""
     if not 0 <= int(env.get("SLURM_STEP_ID", -1)) < FIRST_SPECIAL_STEP:
         return False
-    # In `srun --pty bash` the task is the shell, and what is typed there runs alone.
+    # In `srun --pty bash` the task is the shell, so a command typed into that shell is not a task.
     return "SLURM_PTY_PORT" not in env or env.get("SLURM_TASK_PID") == str(os.getpid())
 
 
@@ -52,7 +52,7 @@ def job_id() -> str | None:
 
 
 def this_job() -> str:
-    """Its name for scontrol and scancel. The id of an array's last element stands for the whole array."""
+    """The id for scontrol and scancel. The plain id of an array's last element names the whole array."""
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return str(job_id())
@@ -98,7 +98,7 @@ def job_fields() -> dict[str, str]:
 
 
 def seconds_left() -> float:
-    """Until the job's time limit. It is not taken from EndTime, which depends on a time zone and a format."""
+    """Seconds until the time limit. EndTime is not used, since it depends on a time zone and a format."""
 
     def seconds(text: str) -> float:
         if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)):
@@ -123,10 +123,10 @@ def daemon_addresses(nodes: list[str]) -> dict[str, tuple[str, int]]:
 
 
 def requeue_without(nodes: list[str]) -> None:
-    """Slurm changes the nodes only of a job that waits, so this one is held meanwhile."""
+    """Requeue the job without these nodes. Slurm edits only a pending job, so the job is held meanwhile."""
     before = job_fields().get("ExcNodeList", "(null)")
     excluded = ",".join(nodes if before == "(null)" else [*nodes, before])
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the requeue sends it to this process too
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the requeue sends TERM to this process too
     scontrol("requeuehold", this_job())
     try:
         scontrol("update", f"JobId={this_job()}", f"ExcNodeList={excluded}")
@@ -158,7 +158,7 @@ def run(command: list[str], timeout: float) -> str:
 
 
 def run_outside_container(command: list[str], relay: Path, timeout: float) -> tuple[int, str]:
-    """An image has no Slurm, so configs/container.sh runs the command on the host."""
+    """A container has no Slurm commands, so configs/container.sh runs the command on the host."""
     answer, deadline = relay / uuid.uuid4().hex, time.monotonic() + timeout
     with open(os.open(relay / "requests", os.O_WRONLY | os.O_NONBLOCK), "w") as requests:
         print(answer.name, *command, file=requests)

@@ -1,4 +1,4 @@
-"""Whether to save and to stop at the end of a step. Every loop and callback asks this one pure function."""
+"""Whether to save and to stop at the end of a step. Every loop and callback uses this pure function."""
 
 from typing import NamedTuple
 

@@ -32,7 +32,7 @@ class Steps:
         self.loop_callbacks: list[tuple[Callback, Callback]] = []
 
     def loop(self, done: int, last: int) -> Iterator[int]:
-        """job.steps()"""
+        """This implements job.steps()."""
         # If a signal has ended an earlier loop, the steps up to `done` never ran.
         self.move_to(None if self.end_of_step().interrupted else done, last)
         if self.own_script and not self.late_signals:
@@ -54,7 +54,7 @@ class Steps:
         finally:
             self.end_loop()
 
-    # For a loop that is driven from elsewhere
+    # For a loop that Epochs or a Trainer drives
 
     def move_to(self, step: int | None = None, last: float | None = None) -> None:
         self.step = self.step if step is None else step
@@ -82,24 +82,24 @@ class Steps:
         self.voting.vote()
 
     def on_step(self, callback: Callback) -> None:
-        """It is called as each step begins."""
+        """`callback` is called with the step's number as each step begins."""
         self.step_callbacks.append(callback)
 
     def around_each(self, before: Callback, after: Callback) -> None:
-        """These are called just before and after the body of a loop over job.steps()."""
+        """`before` and `after` are called just before and after the body of a loop over job.steps()."""
         self.loop_callbacks.append((before, after))
 
     # Saving and stopping
 
     def agreed(self) -> Vote:
-        """The last vote, with any signal that came after it. Once asked for, it holds for the whole step."""
+        """The last vote plus any later signal. After the first call, the result is fixed for this step."""
         vote = self.voting.result()
         if self.late_signals and not vote.reason:
             return vote._replace(reason=self.late_signals.settle())
         return vote
 
     def end_of_step(self, every: int = 0, before: int | None = None) -> StepEnd:
-        """It is the same on all ranks, and one rank alone may ask."""
+        """Whether to save and to stop. All ranks get the same answer, but this is not a collective."""
         return step_end.decide(self.step, self.last, self.agreed(), every, before)
 
     def clock_asks_for_a_save(self) -> bool:
@@ -108,12 +108,12 @@ class Steps:
         return vote.save_due and not vote.reason
 
     def vote_again(self) -> StepEnd:
-        """For a signal that has come since the step began. All ranks call this together."""
+        """Vote again, to catch a signal that came after the step began. All ranks call this together."""
         self.voting.vote()
         return step_end.decide(self.step, self.last, self.voting.result())
 
     def seconds_left(self) -> float:
-        """Until the job's time limit, if it has one. All ranks call this together."""
+        """Seconds until the job's time limit, or infinity. All ranks call this together."""
         return self.group.once(lambda: self.clock.end - time.monotonic() if self.clock else math.inf)
 
     def report_signal(self) -> None:

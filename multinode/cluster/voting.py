@@ -26,7 +26,7 @@ class Voting:
         self.pending = self.group.start_sum(reason == "stop", reason == "requeue", late, save_due)
 
     def result(self) -> Vote:
-        """Of the last vote. One rank alone may ask."""
+        """The result of the last vote. This is not a collective, so a single rank may call it."""
         if self.pending:
             (stops, requeues, late, save_due), self.pending = self.pending.read(), None
             late = self.agreed.late or late > 0
@@ -39,20 +39,22 @@ class LateSignals:
     """Lets a signal that came after the vote end the same step, which matters if a step is a whole epoch.
 
     A second vote would hang a script that asks on one rank only. So each step has a key in the process
-    group's store, and whoever writes it first decides: a rank that gets a signal, or one that asks.
+    group's store, and the first write to that key decides. A rank writes the key when it gets a signal, or
+    when it asks whether to stop.
     """
 
     def __init__(self, group: Group) -> None:
         self.rank, self.store = group.rank, group.open().get_group_store()
-        self.proof = group.once(secrets.token_hex)  # any user of the cluster can write to the store
-        self.steps = self.settled = 0  # counts, since two loops may give their steps the same numbers
+        # A token that marks our writes, since any user of the cluster can write to the store.
+        self.proof = group.once(secrets.token_hex)
+        self.steps = self.settled = 0  # counters and not step numbers, which two loops may repeat
         self.reason: str | None = None
 
     def begin_step(self) -> None:
         self.steps += 1
 
     def report(self) -> None:
-        """For the signal handler."""
+        """Tell the other ranks about a signal. The signal handler calls this."""
         with contextlib.suppress(RuntimeError):  # if rank 0 is gone, the watchdog says so
             self.write()
 
@@ -61,7 +63,7 @@ class LateSignals:
         if self.settled < self.steps and not self.reason:
             proof, _, reason = self.write().partition(" ")
             self.settled, self.reason = self.steps, reason if proof == self.proof else None
-            if self.rank == 0:  # all ranks have voted in this step, so none needs the last one's key
+            if self.rank == 0:  # all ranks have voted in this step, so none needs the previous step's key
                 self.store.delete_key(f"{self.proof[:8]}/{self.steps - 1}")
         return self.reason
 

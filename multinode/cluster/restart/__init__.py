@@ -1,1 +1,1 @@
-"""Going on: start the ranks again after a failure, requeue before the time limit, and keep their code."""
+"""Restart the ranks after a failure, requeue before the time limit, and keep a copy of the job's code."""

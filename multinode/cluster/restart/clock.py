@@ -10,7 +10,7 @@ from multinode.cluster.watch.timeline import Timeline
 from multinode.errors import JobError
 
 MARGIN = 20  # seconds for the requeue itself, and for a save that is slower than the last
-FIRST_SAVE = 60  # seconds until a run that chooses when to save measures what that costs
+FIRST_SAVE = 60  # seconds until the first save under an automatic interval, which measures a save's cost
 DAY = 24 * 3600
 
 
@@ -32,7 +32,7 @@ class Clock:
             threading.Thread(target=self.ask_slurm, name="time limit", daemon=True).start()
 
     def save_every(self, minutes: float | None) -> None:
-        """With None, it chooses. With 0, it asks only for the one save that it needs to time."""
+        """None picks the interval automatically. 0 means no periodic saves, except one to time a save."""
         self.has_checkpoints, self.minutes, self.saved = True, minutes, time.monotonic()
 
     def interval(self) -> float:
@@ -49,7 +49,7 @@ class Clock:
         self.saved = time.monotonic()
 
     def ask_slurm(self) -> None:
-        """Again and again, since the limit can be changed while the job runs."""
+        """Poll Slurm for the time limit, since the limit can be changed while the job runs."""
         while True:
             left = 300.0
             # If scontrol fails, sbatch's --signal still warns us.

@@ -1,7 +1,7 @@
 """Keep a copy of the code that a job started with, so that its restarts and requeues run the same.
 
-`python -m multinode.cluster.restart.code ARGUMENTS` is `python ARGUMENTS`, but from that copy if there is
-one. docs/checkpoints.md describes the folder.
+`python -m multinode.cluster.restart.code ARGUMENTS` is `python ARGUMENTS`, but runs the copy if there is one.
+docs/checkpoints.md describes the folder.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ from multinode.cluster import records, slurm
 from multinode.cluster.restart import imports
 from multinode.files import KEPT_CODE, cache_folder, replacing, writing
 
-LARGEST_FILE, LARGEST_COPY = 2**20, 20 * 2**20  # bytes; a larger file of Python is data
-MOST_COPIES = 10  # in a run
+LARGEST_FILE, LARGEST_COPY = 2**20, 20 * 2**20  # bytes; a larger Python file is taken to be data
+MOST_COPIES = 10  # per run folder
 SECRET_NAME = re.compile(r"secrets|credential|password|api_?key", re.IGNORECASE)
 SECRET_HINT = re.compile(rb"begin |hf_|ghp_|sk-|akia|wandb_v1_|://|key|secret|token|passw")
 SECRET_TEXT = re.compile(
@@ -39,18 +39,18 @@ SECRET_TEXT = re.compile(
 class Snapshot:
     """The files as they were when the job started, in memory."""
 
-    script: Path | None  # which the command line names
-    wrapped: Path | None  # the script that this one runs in turn, as a profiler does
+    script: Path | None  # the script that the command line names
+    wrapped: Path | None  # the inner script, if `script` is a wrapper such as a profiler
     modules: dict[str, Path]
     contents: dict[Path, bytes]  # the script and the task first
     commit: str | None
-    folders: set[str]  # of sys.path, which the script may add to
+    folders: set[str]  # sys.path at the time of the snapshot; the script may add to it later
 
 
 def take(files: Iterable[Path]) -> Snapshot:
     scripts = running_scripts()
     named = [file.absolute() for file in [*scripts, Path(sys.argv[0]), *files] if file.is_file()]
-    loaded = imports.loaded()  # these come first, in case the copy has no room for all
+    loaded = imports.loaded()  # imported modules come first, in case the size limit leaves some files out
     # A package that pip has installed as editable need not be in a folder of sys.path.
     homes = [
         str(file.parents[1]) for name, file in loaded.items() if "." not in name and file.stem == "__init__"
@@ -103,7 +103,7 @@ def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
     if record != before:
         folder = folder.with_name(str(int(folder.name) + 1))
         write(source, record, folder)
-        for number in numbers[1 : -(MOST_COPIES - 2)]:  # the first stays
+        for number in numbers[1 : -(MOST_COPIES - 2)]:  # the run's first copy is never deleted
             shutil.rmtree(folder.with_name(str(number)), ignore_errors=True)
         if left_out := [file for file, about in record["files"].items() if not about["copy"]]:
             notes.append(
@@ -122,14 +122,15 @@ def keep(source: Snapshot, run: Path, agents: Iterable[str]) -> list[str]:
 
 
 def describe(source: Snapshot) -> dict[str, Any]:
-    """code.json. A file that is not copied has only its checksum."""
+    """The contents of code.json. A file that is not copied is recorded only by its checksum."""
     root = Path(os.path.commonpath([file.parent for file in source.contents] or [Path("/")]))
     files, room = {}, LARGEST_COPY
     for file, content in source.contents.items():
         fits = len(content) <= min(LARGEST_FILE, room)
         copied = fits and not SECRET_NAME.search(file.name) and not holds_secret(content)
         room -= len(content) * copied
-        name = os.path.normpath(f"/{os.path.relpath(file, root)}")  # which cannot lead out of the folder
+        # The leading / keeps ".." from leading out of the folder.
+        name = os.path.normpath(f"/{os.path.relpath(file, root)}")
         files[str(file)] = {"sha256": checksum(content), "copy": f"files{name}" if copied else None}
     modules = {name: str(file) for name, file in sorted(source.modules.items()) if file in source.contents}
     return {
@@ -152,7 +153,8 @@ def checksum(content: bytes) -> str:
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):  # such as the copy of a colleague, who began the run
+    # The copy may belong to a colleague who began the run, and be unreadable.
+    with contextlib.suppress(OSError, ValueError):
         return dict(json.loads((folder / "code.json").read_text()))
     return {}
 
@@ -173,7 +175,7 @@ def write(source: Snapshot, record: dict[str, Any], folder: Path) -> None:
 
 def differences(before: dict[str, Any], now: dict[str, Any], folder: Path) -> list[str]:
     def by_name(record: dict[str, Any]) -> dict[str, tuple[str, str]]:
-        """Not by path, since the project may have moved."""
+        """Key the files by module name and not by path, since the project may have moved."""
         names = {file: name for name, file in record["modules"].items()}
         return {
             names.get(file, Path(file).name): (file, about["sha256"])
@@ -194,13 +196,17 @@ def differences(before: dict[str, Any], now: dict[str, Any], folder: Path) -> li
 
 
 def pointer(starter: str, arguments: list[str]) -> Path:
-    """The file that leads a restarted command to its copy. `starter` is the job, torchrun or our loop."""
+    """The file that holds the path of a command's copy. `starter` is one of the names from starters()."""
     folder = Path(os.environ[records.FOLDER]) if starter == "supervisor" else cache_folder() / "started"
     return folder / f"code_{checksum(repr([starter, os.getcwd(), arguments]).encode())[:32]}"
 
 
 def starters(agents: Iterable[str], restarted_only: bool) -> list[str]:
-    """A batch job may run one command twice, so its name counts for the copy only once it has restarted."""
+    """Names for whatever may restart this command: torchrun, the Slurm job or multinode's restart loop.
+
+    A batch job may run the same command twice, and the second run is not a restart. So with `restarted_only`,
+    the job and the loop are left out until a restart has really happened.
+    """
     names = [agent for agent in agents if agent and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))]
     if restarted_only and not slurm.restarted() and not records.count():
         return names
@@ -241,7 +247,7 @@ def arguments_as_started(arguments: list[str]) -> list[str]:
 
 
 def run_as_started() -> None:
-    """Under a launcher that is not ours, today's files are running by now. If they differ, begin again."""
+    """Re-execute from the copy if the files have changed. Only multinode's launchers start from the copy."""
     arguments = sys.orig_argv[1:]
     if KEPT_CODE in os.environ or not (copy := find_copy(arguments)):
         return

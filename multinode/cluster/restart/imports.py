@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
-MOST_NAMES, MOST_IN_A_FOLDER = 5000, 500  # that we look at, since a project may hold its data too
+MOST_NAMES, MOST_IN_A_FOLDER = 5000, 500  # limits on the search, since a project may hold its data too
 
 
 def is_own(file: str) -> bool:
@@ -19,14 +19,14 @@ def is_own(file: str) -> bool:
 
 
 def loaded() -> dict[str, Path]:
-    """By name. A lazy module would import more if it were asked for an attribute, so we read its __dict__."""
+    """The user's imported modules, by name. It reads __dict__, since getattr makes a lazy module import."""
     specs = (getattr(module, "__dict__", {}).get("__spec__") for module in list(sys.modules.values()))
     files = {spec.name: spec.origin for spec in specs if spec and spec.origin and is_own(spec.origin)}
     return {name: Path(file) for name, file in files.items() if name != "__main__"}
 
 
 def importable(folders: Iterable[str]) -> dict[str, Path]:
-    """By name, what `import` would find in these folders of sys.path. Nothing is imported."""
+    """The modules, by name, that `import` would find in these folders of sys.path. Nothing is imported."""
     found = {}
     for folder in {Path(folder).absolute() for folder in folders if is_own(f"{os.path.abspath(folder)}/.py")}:
         places: dict[str, list[str]] = {}
@@ -40,7 +40,7 @@ def importable(folders: Iterable[str]) -> dict[str, Path]:
 
 
 def where(name: str) -> list[str]:
-    """The file or the folders that Python would take for this name, which may be an installed package's."""
+    """The file or folders that `import name` would use. They may belong to an installed package."""
     with contextlib.suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(name):
             return [os.path.abspath(path) for path in spec.submodule_search_locations or [spec.origin or ""]]
@@ -48,7 +48,7 @@ def where(name: str) -> list[str]:
 
 
 def sources(root: Path) -> Iterator[Path]:
-    """The Python files under a folder. Subfolders of one that has none come last, as they may be data."""
+    """The Python files under `root`. A folder without any may hold data, so its subfolders come last."""
     waiting, budget = deque([root]), MOST_NAMES
     while waiting and budget > 0:
         with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as listing:

@@ -23,7 +23,7 @@ PATIENCE = 30  # seconds for which a node that was cut off may come back
 
 
 def run(processes: int, place: Place, saving: float = 0) -> int:
-    """For ranks on this machine that are the whole job. Returns its exit status."""
+    """Run a job whose ranks are all on this machine, restarting after failures. Returns the exit status."""
     with tempfile.TemporaryDirectory(prefix="multinode.") as folder:
         os.environ.update({records.FOLDER: folder, records.VERSION: SCRIPTS_VERSION})
         while True:
@@ -34,7 +34,7 @@ def run(processes: int, place: Place, saving: float = 0) -> int:
 
 
 def after_failure(status: int, by_srun: bool) -> tuple[str, str, str] | None:
-    """For a restart: its number, its nodes if they have changed, and the run to resume if there is one."""
+    """Returns None to stop, or else the restart's number, its nodes if changed, and the run to resume."""
     folder, job = Path(os.environ[records.FOLDER]), records.facts()
     failure = first_failure(folder, status) or unreported_failure(status, job, by_srun)
     if not failure or not job.get("max_restarts") or failure.kind == "final":
@@ -79,7 +79,7 @@ def after_failure(status: int, by_srun: bool) -> tuple[str, str, str] | None:
 
 
 def first_failure(folder: Path, status: int) -> Failure | None:
-    """The report of the lowest rank, since rank 0 hears from all. The files are removed for the next try."""
+    """Read the lowest rank's report, since rank 0 knows most. Delete all reports before the next attempt."""
     files = sorted(folder.glob("failure_*.json"), key=lambda file: int(file.stem.partition("_")[2]))
     failure = Failure(**records.read(files[0])) if files else None
     for file in files:
@@ -92,7 +92,10 @@ def first_failure(folder: Path, status: int) -> Failure | None:
 
 
 def unreported_failure(status: int, job: dict[str, object], by_srun: bool) -> Failure | None:
-    """All ranks were killed at once. Under srun, scancel of a step does that too, which is no failure."""
+    """Infer a failure if all ranks were killed before any could report.
+
+    A multi-node srun step that ends this way was probably cancelled with scancel, which is not a failure.
+    """
     number, nodes = status - 128, job.get("nodes")
     if (
         number <= 3
@@ -106,7 +109,7 @@ def unreported_failure(status: int, job: dict[str, object], by_srun: bool) -> Fa
 
 
 def unreachable(nodes: list[str]) -> list[str]:
-    """Those whose slurmd does not answer. srun would wait for them until Slurm gives them up."""
+    """The nodes whose slurmd does not answer. srun would wait for them until Slurm marks them as down."""
     deadline, waiting = time.monotonic() + PATIENCE, slurm.daemon_addresses(nodes)
     while waiting and time.monotonic() < deadline:
         for node, address in list(waiting.items()):

@@ -10,20 +10,22 @@ History = Sequence[dict[str, Any]]  # the job's entries in restarts.jsonl, one f
 
 class Facts(NamedTuple):
     max_restarts: int
-    nodes: Sequence[str]  # of each rank
+    nodes: Sequence[str]  # the node of each rank
     saved: float = 0  # the step of the newest checkpoint, or its time if the script tells us no step
     counts_steps: bool = False  # whether a step has the same number after a restart
-    has_older: bool = False  # whether the ranks were resuming, and there is a checkpoint before that one
+    # Whether the ranks were resuming, and there is a checkpoint older than the one they loaded.
+    has_older: bool = False
     allocated: Sequence[str] = ()  # the job's nodes, if the ranks can be moved among them
     unreachable: Sequence[str] = ()
-    global_batch_size: int = 0  # if the run can go on with fewer ranks
+    global_batch_size: int = 0  # 0 unless the run can continue with fewer ranks
     can_requeue: bool = False
 
 
 class Decision(NamedTuple):
     action: str  # "stop", "restart" or "requeue"
-    words: str = ""  # why it stops, or how it goes on
-    nodes: Sequence[str] = ()  # those to go on with, if any has been left out
+    words: str = ""  # for the user: why the job stops, or how it continues
+    # For a restart, the nodes to use if any were left out; for a requeue, the nodes to exclude.
+    nodes: Sequence[str] = ()
     entry: dict[str, Any] = {}  # for the history
 
 
@@ -69,7 +71,7 @@ def decide(failure: Failure, history: History, facts: Facts) -> Decision:
 
 
 def without(bad: list[str], spares: list[str], facts: Facts) -> tuple[list[str], str]:
-    """The nodes to go on with, and that in words. There are none if the job should be requeued."""
+    """The nodes to continue on, and a phrase that describes them. No nodes means: requeue the job."""
     ranks, names = [node for node in facts.nodes if node not in bad], ", ".join(bad)
     good = list(dict.fromkeys(ranks))
     if len(spares) >= len(bad):

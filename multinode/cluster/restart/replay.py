@@ -1,7 +1,7 @@
 """Run a script from the copy that a run has kept: python RUN/code/1 script.py [its arguments]
 
-This file is that folder's __main__.py, so it needs nothing of multinode. Each module keeps its own path as
-`__file__`, by which it may find its data. Only its text comes from the copy.
+This file is that folder's __main__.py, so it must not import multinode. Each module keeps its original path
+as `__file__`, since it may use that path to find data. Only the source text comes from the copy.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ class KeptLoader(importlib.machinery.SourceFileLoader):
         self.content = content
 
     def get_code(self, name: str | None = None) -> CodeType:
-        # Tracebacks, Triton and TorchScript read a function's text from here.
+        # Tracebacks, Triton and TorchScript read a function's source from linecache.
         lines = importlib.util.decode_source(self.content).splitlines(keepends=True)
         linecache.cache[self.path] = len(self.content), None, lines, self.path
         return compile(self.content, self.path, "exec", dont_inherit=True)
@@ -65,9 +65,10 @@ def main() -> None:
     folder = Path(__file__).absolute().parent
     record = json.loads((folder / "code.json").read_text())
     finder, script = KeptFinder(folder, record), record["script"]
-    modules = set(record["modules"].values())  # these matter only once they are imported
+    modules = set(record["modules"].values())  # a module is checked only when it is imported
     for file, about in record["files"].items():
-        # A profiler, or another program that runs the script, reads it from its own path.
+        # A profiler, or another program that runs the script, reads the script's original file and not the
+        # copy.
         if (not about["copy"] and file not in modules) or file == record["wrapped"]:
             finder.refuse_changed(file)
 

@@ -1,4 +1,4 @@
-"""Put a job back in the queue, but not for ever."""
+"""Put a job back in the queue, and give up once repeated requeues bring no progress."""
 
 from pathlib import Path
 
@@ -21,9 +21,10 @@ def requeue() -> str | None:
 
 
 def count(home: Path, saved: float, cause: str, least: float = 0, limit: int = MOST_STALLS) -> None:
-    """After a requeue, add it to the job's history, and give up if several have brought no checkpoint.
+    """Log a requeue in the job's history, and give up if several in a row brought no new checkpoint.
 
-    `saved` is the step or the time of the newest one. It is progress if it has grown by more than `least`.
+    `saved` is the step or the time of the newest checkpoint. It counts as progress if it has grown by more
+    than `least`.
     """
     history, requeues = records.history(home), slurm.restarted()
     if not requeues or any(entry["requeues"] == requeues for entry in history):

@@ -1,4 +1,4 @@
-"""How an unchanged script resumes, which only its user can say. docs/any-script.md has the rules."""
+"""Resume an unchanged script with the arguments that its user supplies. docs/any-script.md has the rules."""
 
 import contextlib
 import glob
@@ -27,7 +27,7 @@ def is_possible() -> bool:
 
 
 def read_arguments() -> list[str]:
-    """The words to add, once both variables have been checked."""
+    """Validate the two environment variables, and return the arguments to add when the script resumes."""
     try:
         words = [slurm.fill_in(word) for word in shlex.split(os.environ.get(ARGUMENTS, ""))]
     except ValueError as error:
@@ -47,7 +47,7 @@ def read_arguments() -> list[str]:
 
 
 def checkpoints(started: float, history: History) -> list[list[Any]]:
-    """The time and the path of each that this job has saved and may yet load, the newest first."""
+    """The time and path of each checkpoint of this job that has not failed to load, the newest first."""
     pattern = os.path.expanduser(slurm.fill_in(os.environ.get(CHECKPOINTS, "")))
     found: list[Any] = [[saved_at(Path(path)), path] for path in glob.glob(pattern, recursive=True)]
     unloadable = [entry["resumed_from"] for entry in history if entry.get("unloadable")]
@@ -55,7 +55,7 @@ def checkpoints(started: float, history: History) -> list[list[Any]]:
 
 
 def saved_at(path: Path) -> float:
-    """For a folder, when most of its bytes were written. A file of scores that is added later does not count."""
+    """When half of a checkpoint's bytes had been written, so a small file added later does not count."""
     files = []
     for file in [path, *path.rglob("*")]:
         with contextlib.suppress(OSError):
@@ -115,7 +115,7 @@ def prepare(command: list[str], logs: Path) -> dict[str, Any]:
 
 
 def refuse_another_run(record: Path | None, run: Path) -> None:
-    """A script that has joined must come back to the run folder that it has saved in."""
+    """Refuse a restarted script that names a different run folder than the one it has saved in."""
     before = Path(records.read(record).get("first_run", run)).absolute()
     if (records.count() or slurm.restarted()) and before.resolve() != run.resolve() and saved_steps(before):
         raise InputError(
@@ -126,7 +126,7 @@ def refuse_another_run(record: Path | None, run: Path) -> None:
 
 
 def advice(step: int) -> str:
-    """For the end of a failure's report."""
+    """Advice on resuming, to append to a failure report."""
     if not is_possible() and step:
         return f" The script is not restarted, since it would start from scratch. To allow it, {HOW}."
     if step or CHECKPOINTS in os.environ or not (records.count() or slurm.restarted()):

@@ -1,1 +1,1 @@
-"""Run a script that knows nothing of us. Each rank is a monitor, with the script as its child."""
+"""Run a script that does not use multinode. Each rank is a monitor process, with the script as its child."""

@@ -1,6 +1,6 @@
 """Turn a configuration file of `accelerate launch` into the variables that it would give a script.
 
-accelerate itself does that, in a process of its own, so that no monitor holds torch in its memory.
+accelerate does the conversion in a separate process, so that no monitor has to import torch.
 """
 
 import importlib.util
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from multinode.errors import InputError
 
-OURS = ("MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS")  # these follow from the job
+OURS = ("MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS")  # multinode sets these from the job's layout
 
 
 def find(given: str | None) -> Path | None:
@@ -37,7 +37,7 @@ def variables(file: Path) -> dict[str, str]:
 
 
 def translate(file: str) -> dict[str, str]:
-    """The steps of accelerate's launch_command(), short of the launch."""
+    """The steps of accelerate's launch_command(), without the launch itself."""
     from accelerate.commands import launch
 
     # These numbers only pass accelerate's checks. A script takes the real ones from torchrun's variables.

@@ -31,11 +31,12 @@ class Child(process.Process):
 
     def __init__(self, arguments: list[str], env: Mapping[str, str], log: Path, timeout: float) -> None:
         self.log, self.muted, self.over = open_log(log), False, threading.Event()
-        self.patience, self.deadline = max(150, timeout), float("inf")  # to save after TERM or Ctrl-C
+        # `patience` is how many seconds the script gets to save after TERM or Ctrl-C.
+        self.patience, self.deadline = max(150, timeout), float("inf")
         self.came: dict[int, float | None] = {}  # signals, with the time at which the loop first saw each
         self.passed: set[int] = set()
         self.witness = start_witness()
-        # One channel for both streams keeps their lines in order, where they end up in one place.
+        # If stdout and stderr go to the same file, one shared channel keeps their lines in order.
         channels = {stream: channel(stream) for stream in ([1] if os.path.sameopenfile(1, 2) else [1, 2])}
         ours, theirs, memory = process.connect()
         paths = os.pathsep.join(filter(None, [str(STARTUP), env.get("PYTHONPATH")]))
@@ -59,10 +60,10 @@ class Child(process.Process):
         signals.catch_others(self.note_signal)
         self.came |= dict.fromkeys(signals.received)
 
-    # Its output
+    # The script's output
 
     def copy(self, source: int, target: int) -> None:
-        with contextlib.suppress(OSError):  # a terminal ends with an error
+        with contextlib.suppress(OSError):  # reading a closed terminal raises, where a pipe gives EOF
             left = 2**20  # bytes to copy after the script's exit, which is more than a pipe holds
             while left > 0:
                 over = self.over.is_set()
@@ -84,13 +85,13 @@ class Child(process.Process):
                 self.log.write(data)
 
     def close(self) -> None:
-        """Once it has ended: pass on all of its output, however long the reader takes."""
+        """After the script has exited, pass on the rest of its output, however slow the reader is."""
         self.over.set()
         for reader in self.readers:
             reader.join()
         self.write_to_log(self.state.error.get("trace", "").encode(errors="backslashreplace"))
 
-    # Its signals
+    # The script's signals
 
     def note_signal(self, number: int, frame: FrameType | None) -> None:
         self.came.setdefault(number, None)
@@ -105,7 +106,7 @@ class Child(process.Process):
             elif number not in self.passed and now - since >= 0.2 * bool(self.witness):
                 if number == signal.SIGUSR1 and not self.handles_usr1():
                     self.replace_witness()
-                    continue  # the script ignores it, and gets it as soon as it has a handler
+                    continue  # hold USR1 back until the script has installed a handler
                 self.passed.add(number)
                 self.pass_on(number, now)
         if now > self.deadline and not self.state.joined:
@@ -120,24 +121,25 @@ class Child(process.Process):
             self.deadline = min(self.deadline, now + self.patience)
 
     def replace_witness(self) -> int | None:
-        """Returns its exit status, if a signal has ended it."""
+        """If a signal has killed the witness process, start a new one and return the old one's status."""
         if status := self.witness and self.witness.poll():
             self.witness = start_witness()
         return status or None
 
     def stop_at(self, step: int) -> None:
-        """Send it TERM just after this optimizer step, or now if that is 0."""
+        """Send the script TERM just after optimizer step `step`, or now if `step` is 0."""
         self.words[STOP_AT] = step
         if not step:
             self.process.send_signal(signal.SIGTERM)
 
-    # Its end
+    # The script's exit
 
     def exit_status(self) -> int | None:
         return self.process.poll()
 
     def warn(self, failure: Failure) -> None:
-        self.muted = True  # its output now goes only to its own log, so that the job's ends with the cause
+        # Further output goes only to the rank's log, so that the job's log ends with the cause.
+        self.muted = True
         if self.state.joined and self.state.phase != FINISHED:
             return super().warn(failure)
         # A script that has raised is on its way out, through exit handlers that may upload its metrics.
@@ -147,12 +149,15 @@ class Child(process.Process):
     def end(self) -> None:
         self.link.socket.close()
         self.kill_after(GRACE)
-        with contextlib.suppress(OSError):  # the children of a script that has died are no longer ours
+        with contextlib.suppress(OSError):  # a dead script's children are orphans, so kill its process group
             os.killpg(self.pid, signal.SIGKILL)
 
 
 def start_witness() -> "subprocess.Popen[Any] | None":
-    """Some sites signal only Slurm's tasks, and others all their children. This child shows which."""
+    """Start an idle child process, whose death shows that the script has already received a signal.
+
+    Some sites signal only Slurm's tasks, and others signal all their children too.
+    """
     if not slurm.job_id():
         return None
     return subprocess.Popen(["sh", "-c", "read line"], stdin=subprocess.PIPE, start_new_session=True)

@@ -1,4 +1,4 @@
-"""Start a monitor for each rank, hold the roll call, and give the script all that torchrun would."""
+"""Start a monitor for each rank, run the rendezvous, and give the script torchrun's variables."""
 
 import os
 import signal
@@ -23,8 +23,9 @@ from multinode.errors import InputError
 def run(
     command: list[str], devices: int | None, timeout: float, max_restarts: int, config: str | None
 ) -> int:
-    """`command` is what would follow `python`, and `config` is accelerate's. Returns the exit status."""
-    # Until the script runs there is nothing to save, so only the warning of the time limit is kept for later.
+    """`command` is what would follow `python`. `config` is accelerate's file. Returns the exit status."""
+    # Until the script runs there is nothing to save, so TERM and Ctrl-C may end this process. Only USR1, the
+    # warning of the time limit, is remembered for later.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR1, signals.note)
     signals.unblock()
@@ -44,7 +45,7 @@ def run(
         joining.refuse_disagreement(list(enumerate(member["facts"] for member in met.members)), met.ranks)
         notes = launcher.check_layout(met.ranks.hosts, place, None, devices, os.environ) + plan["notes"]
         route = network.choose(met.members, met.rank)
-        if len(met.members) == 1:  # which needed no port for the roll call
+        if len(met.members) == 1:  # a single rank opened no port for the rendezvous, so find one now
             with rendezvous.listen(place, timeout) as listener:
                 met.members[0]["port"] = listener.getsockname()[1]
         if met.members[0]["port"] != place.port:
@@ -60,7 +61,7 @@ def run(
     arguments = code.arguments_as_started(["-u", *command, *plan["resume"]])
     env = os.environ | route | added | plan["accelerate"] | network.triton_cache(os.environ)
     script = Child(arguments, env, record.with_name(f"rank_{met.rank}.log"), timeout)
-    # This is for multinode.join(), which also puts the variables back as they were.
+    # If the script calls multinode.join(), that call reads this message and restores the variables.
     before = {name: os.environ.get(name) for name in added}
     script.link.send(answer={"rank": met.rank, "ranks": met.ranks, "before": before, "record": str(record)})
     status = ScriptMonitor(record, met.rank, met.ranks, met.links, script, place.launcher, timeout).run()
@@ -69,9 +70,10 @@ def run(
 
 
 def make_plan(command: list[str], config: str | None) -> Message:
-    """What rank 0 decides for all."""
+    """Rank 0 chooses the log folder, the resume arguments and accelerate's variables for all ranks."""
     name = command[1] if command[0] == "-m" else Path(command[0]).stem
-    # A restart writes to the same logs. So does a requeue, which has a new loop of restarts.
+    # A restart writes to the same logs. So does a requeue, which starts a new restart loop but keeps the
+    # job's id.
     stamp = slurm.this_job() if slurm.job_id() else time.strftime("%Y-%m-%d_%H-%M-%S")
     logs = Path(records.facts().get("logs") or Path.cwd() / "multinode_logs" / f"{name}-{stamp}")
     plan: Message = resuming.prepare(command, logs) | {"accelerate": {}}
@@ -96,13 +98,13 @@ def torchrun_variables(
         "ROLE_NAME": "default",
         "ROLE_RANK": met.rank,
         "ROLE_WORLD_SIZE": len(met.members),
-        "MASTER_PORT": met.members[0]["port"],  # the roll call has shown that it works
+        "MASTER_PORT": met.members[0]["port"],  # the rendezvous has shown that this port works
         "TORCHELASTIC_RUN_ID": logs.name,  # this makes Lightning take its ranks from here, and not from Slurm
         "TORCHELASTIC_RESTART_COUNT": records.count() + slurm.restarted(),
         "TORCHELASTIC_MAX_RESTARTS": max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,  # the script's rank 0 starts the store
         "TORCHELASTIC_ERROR_FILE": logs / f"error_{met.rank}.json",
-        "HYDRA_FULL_ERROR": env.get("HYDRA_FULL_ERROR", 1),  # or Hydra would hide an exception from us
+        "HYDRA_FULL_ERROR": env.get("HYDRA_FULL_ERROR", 1),  # otherwise Hydra would hide an exception from us
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
     }
     if len(node) > 1:

@@ -1,4 +1,4 @@
-"""What the monitor adds for an unchanged script: it meets Slurm's time limit on that script's behalf."""
+"""The monitor of an unchanged script, which also stops and requeues the job before Slurm's time limit."""
 
 import contextlib
 import math
@@ -29,7 +29,7 @@ class ScriptMonitor(Monitor):
         self.record_file = record
         self.warned: tuple[float, int] | None = None  # the time and the step at which USR1 came
         self.has_handler = self.requeued = False
-        self.deadline = self.last_step = math.inf  # for the requeue, and for our TERM
+        self.deadline = self.last_step = math.inf  # the time of the requeue, and the step for TERM
 
     def run(self) -> int:
         status = super().run()
@@ -58,9 +58,7 @@ class ScriptMonitor(Monitor):
     def meet_time_limit(self, step: int) -> None:
         handles = self.script.handles_usr1() or any(state.handles_usr1 for state in self.states.values())
         if handles and not self.has_handler and self.last_step == math.inf:
-            self.has_handler = (
-                True  # such as Lightning's, which requeues the job and resumes from its own save
-            )
+            self.has_handler = True  # Lightning's handler, for one, requeues the job and resumes by itself
             self.background.submit(records.update, self.record_file, resumes_itself=True)
         if not self.warned:
             self.warned, self.rules = (self.now, step), self.rules._replace(requeueing=resuming.is_possible())
@@ -70,10 +68,11 @@ class ScriptMonitor(Monitor):
         elif self.has_handler or self.deadline == math.inf or self.now < self.warned[0] + 1:
             return
         elif self.last_step == math.inf and step:  # before its first step, a script may yet install a handler
-            # Just after an optimizer's step, no save is under way. All ranks must hear of that step in time.
+            # Just after an optimizer's step, no save is under way. Choose a step far enough ahead that all
+            # ranks learn of it before they reach it.
             self.stop_at(step + 1 + 2 * (step - self.warned[1]))
         elif self.last_step and self.now > self.deadline - GRACE:
-            # No step has come. We have waited this long, since a last evaluation may end in time.
+            # We waited in case a final evaluation ended in time. Now stop, unless a rank is writing files.
             if all(state.quiet > 10 for state in self.states.values() if state.runs):
                 self.stop_at(0)
 
@@ -97,7 +96,8 @@ class ScriptMonitor(Monitor):
         self.script.stop_at(step)
 
     def requeue(self) -> int:
-        if not self.requeued and signals.reason() != "stop":  # or the script has requeued the job itself
+        # A TERM may mean that the script has requeued the job itself.
+        if not self.requeued and signals.reason() != "stop":
             self.requeued = True
             if problem := requeue.requeue():
                 complain(f"the script was stopped for the time limit, and not requeued: {problem}")

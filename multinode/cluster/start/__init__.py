@@ -1,1 +1,1 @@
-"""Starting: which rank a process is, where the others are, and which GPU and interface it takes."""
+"""Job start-up: find each process's rank, meet the other ranks, and choose a GPU and a network interface."""

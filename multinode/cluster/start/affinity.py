@@ -10,9 +10,10 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def bind(gpu: int, ranks_here: int, wanted: int, pci_devices: Path = PCI_DEVICES) -> None:
-    """Do nothing unless every rank near these cores can still have the `wanted` number of them.
+    """Bind this rank to the cores near its GPU, if every rank that shares them still gets `wanted` cores.
 
-    So a task that Slurm has bound stays as it is, and so does a node whose GPUs all hang on one socket.
+    So nothing changes for a task that Slurm has already bound, or on a node whose GPUs are all attached to
+    one socket.
     """
     used = range(min(ranks_here, torch.cuda.device_count()))
     if len(used) < ranks_here:  # this rank cannot see the others' GPUs, so the launcher has placed it

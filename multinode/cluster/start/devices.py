@@ -28,8 +28,8 @@ class Hardware(NamedTuple):
     device: torch.device
     info: DeviceInfo
     backend: str
-    workers: int  # for a loader
-    interface: str  # of the network
+    workers: int  # the number of DataLoader workers
+    interface: str  # the network interface
 
 
 def pick(accelerator: str, host: str, local_rank: int, ranks_here: int) -> tuple[torch.device, DeviceInfo]:
@@ -57,7 +57,7 @@ def backend_for(device: torch.device) -> str:
 
 
 def has_bf16(major: int, amd_architecture: str | None) -> bool:
-    """In hardware. torch's own is_bf16_supported() also counts emulation, and says yes for every AMD GPU."""
+    """Whether the GPU has native bf16. torch's is_bf16_supported() also counts emulation and any AMD GPU."""
     if amd_architecture:
         return not amd_architecture.startswith(("gfx8", "gfx900", "gfx906", "gfx10"))
     return major >= 8

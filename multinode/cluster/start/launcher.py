@@ -1,4 +1,4 @@
-"""The only reader of a launcher's variables. Lightning, DeepSpeed and Horovod get their ranks from us."""
+"""Work out a process's rank from its launcher. Lightning, DeepSpeed and Horovod get their ranks from us."""
 
 import contextlib
 import ctypes
@@ -19,15 +19,16 @@ class Place:
     """What the launcher says about this process. Nodes and local ranks come from the rendezvous."""
 
     launcher: str = "python"
-    order: tuple[int, int] = (0, 0)  # ranks are given out in the order of these
+    order: tuple[int, int] = (0, 0)  # ranks are assigned by sorting the processes on this key
     world_size: int = 1
     masters: list[str] = field(default_factory=lambda: ["127.0.0.1"])  # where rank 0 may be
     port: int = 0
     job: str = ""  # keeps a rank from joining another job on the same port
     expected_hosts: list[str] = field(default_factory=list)  # a host once for each of its ranks, if known
-    reports: bool = True  # whether it reports for its node when rank 0 cannot
+    reports: bool = True  # whether this process prints errors for its node when rank 0 cannot
     rank_per_gpu: bool = False  # whether tasks start a rank per GPU; world_size then counts the tasks
-    node_ranks: tuple[str, int] | None = None  # in a rank that a task has started: its node, and their number
+    # In a rank that a Slurm task has spawned: the node's name and its number of ranks.
+    node_ranks: tuple[str, int] | None = None
 
     @property
     def is_rank_0(self) -> bool:
@@ -86,9 +87,9 @@ def from_mpirun(env: Mapping[str, str]) -> Place:
 def from_srun(env: Mapping[str, str]) -> Place:
     rank, hosts = number(env, "SLURM_PROCID"), slurm.task_hosts(env)
     job, step = number(env, "SLURM_JOB_ID"), number(env, "SLURM_STEP_ID")
-    # Rank 0 is usually on the allocation's first node, but `srun --nodelist` or --distribution can
-    # move it. So that address is only the first of the step's nodes to try.
-    # Any other MASTER_ADDR was set by the user, and is used as it is.
+    # Rank 0 is usually on the allocation's first node, but `srun --nodelist` or --distribution can move it.
+    # So if MASTER_ADDR is unset or names that first node, all nodes of the step are tried. Any other
+    # MASTER_ADDR was set by the user, and is used as it is.
     masters, master = list(dict.fromkeys(hosts)), env.get("MASTER_ADDR")
     if master and master != slurm.hostnames(env["SLURM_JOB_NODELIST"])[0]:
         masters = [master]
@@ -122,9 +123,9 @@ def number(env: Mapping[str, str], name: str) -> int:
 
 
 def ranks_on_node(place: Place, devices: int | None, env: Mapping[str, str]) -> int | None:
-    """Under our sbatch scripts, one rank per GPU, however many tasks the header has asked for.
+    """How many ranks this node runs under our sbatch scripts: one per GPU, whatever the task count.
 
-    None where each task is a rank already.
+    Returns None if each task is already one rank.
     """
     if place.node_ranks or not place.rank_per_gpu:
         return None
@@ -142,7 +143,7 @@ def share_of_task(ranks: int, place: Place, env: Mapping[str, str]) -> int:
 
 
 def processes_to_start(place: Place, devices: int | None, accelerator: str, env: Mapping[str, str]) -> int:
-    """How many ranks this process stands for: 1 if a launcher has started them already."""
+    """How many ranks this process must start: 1 if a launcher has started them already."""
     if place.rank_per_gpu:
         return 1
     if place.launcher == "srun" and number(env, "WORLD_SIZE") not in (0, place.world_size):
@@ -160,8 +161,8 @@ def processes_to_start(place: Place, devices: int | None, accelerator: str, env:
 
 
 def count_gpus() -> int:
-    """NVIDIA's driver answers in a fraction of the time that it takes to import torch."""
-    if os.path.exists("/dev/kfd"):  # AMD's
+    """Ask NVIDIA's driver, which answers in a fraction of the time that it takes to import torch."""
+    if os.path.exists("/dev/kfd"):  # AMD's driver
         import torch
 
         return torch.cuda.device_count()
@@ -186,7 +187,7 @@ def refuse_idle_nodes(place: Place, nodes: int | None, env: Mapping[str, str], a
 def check_layout(
     hosts: Sequence[str], place: Place, nodes: int | None, devices: int | None, env: Mapping[str, str]
 ) -> list[str]:
-    """Refuse numbers that disagree with the ranks that really came, and return any warnings."""
+    """Refuse a node or device count that disagrees with the ranks that arrived. Returns any warnings."""
     counts = Counter(hosts)
     if nodes not in (None, len(counts)):
         raise InputError(

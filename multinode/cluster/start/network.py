@@ -36,7 +36,7 @@ def requested(env: Mapping[str, str], present: dict[str, list[str]]) -> dict[str
     """For each variable that is set, the name and address of every interface that it selects here."""
     found = {}
     for variable in filter(env.get, VARIABLES):
-        gloo = variable.startswith("GLOO")  # which takes whole names only, and needs all of them
+        gloo = variable.startswith("GLOO")  # gloo takes only whole names, and needs every one to exist
         names = matching(f"={env[variable]}" if gloo else env[variable], list(present))
         if gloo and len(names) < len(env[variable].split(",")):
             names = []
@@ -48,8 +48,8 @@ def choose(members: list[Message], rank: int) -> dict[str, str]:
     """The variables that name rank 0's address, and an interface that reaches the other ranks."""
     me, first = members[rank], members[0]
     remote = [member for member in members if member["host"] != first["host"]]
-    # The roll call has shown a route that works. A node's own hostname is no guide: it may resolve
-    # to loopback or to Docker's bridge. So rank 0's node takes the address that the others reached.
+    # The rendezvous has found a route that works. A node's own hostname is no guide: it may resolve to
+    # loopback or to Docker's bridge. So rank 0's node takes the address that the others reached.
     address = "127.0.0.1"
     if remote:
         address = me["address"] if me in remote else remote[0]["master"]
@@ -81,17 +81,18 @@ def choose(members: list[Message], rank: int) -> dict[str, str]:
 
 
 def reaches(address: str, variable: str, members: list[Message], rank: int) -> bool:
-    """Whether this rank's address, selected by the variable, is of any use between nodes."""
+    """Whether this rank can reach other nodes from `address`, which `variable` has selected."""
     me, first = members[rank], members[0]
 
     def selected(member: Message) -> set[str]:
         return {own for _, own in member["interfaces"].get(variable, [])}
 
     elsewhere = {own for member in members if member["host"] != me["host"] for own in selected(member)}
-    if ip_address(address).is_loopback or address in elsewhere:  # Docker's is the same on every node
+    # Docker's bridge has the same address on every node.
+    if ip_address(address).is_loopback or address in elsewhere:
         return False
     if me["host"] == first["host"]:
-        return True  # the other nodes try it from their side
+        return True  # the other nodes test the connection from their side
     for target in selected(first) - selected(me) or {me["master"]}:
         try:
             socket.create_connection((target, first["port"]), 3, source_address=(address, 0)).close()

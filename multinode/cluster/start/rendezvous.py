@@ -52,7 +52,7 @@ def meet(place: Place, info: Message, timeout: float) -> Rendezvous:
             return Rendezvous(place, 0, [checked(info)], {})
         return (accept_ranks if place.is_rank_0 else report_to_rank_0)(place, info, timeout, links)
     except JobError as error:
-        # A mistake of our own matters more than what then went wrong with the rendezvous.
+        # Report this rank's own error, if it has one, and not the rendezvous failure that followed.
         status, message = info.get("error", (error.status, str(error)))
         if place.reports or "error" in info:
             complain(message)
@@ -63,13 +63,13 @@ def meet(place: Place, info: Message, timeout: float) -> Rendezvous:
 
 
 def refuse(place: Place, error: JobError) -> NoReturn:
-    """Exit with a mistake that every rank may have found. Telling rank 0 gets it printed once."""
+    """Exit with an error that every rank may have. It is sent to rank 0, so that it is printed once."""
     meet(place, {"error": (error.status, str(error))}, BRIEF)
     sys.exit(error.status)
 
 
 def confirm(met: Rendezvous, problem: JobError | None, timeout: float) -> None:
-    """Return if no rank has found a problem since the roll call. Otherwise rank 0 prints the first."""
+    """Return if no rank has found a problem since the rendezvous. Otherwise print the first and exit."""
     verdict: Message = {"end": problem.status, "message": str(problem)} if problem else {}
     if met.rank:
         met.links[0].send(**verdict)
@@ -79,7 +79,7 @@ def confirm(met: Rendezvous, problem: JobError | None, timeout: float) -> None:
             answer = {"end": 1, "message": f"{met.ranks.name([rank])} went away just after the roll call"}
         verdict = verdict or answer
     if met.listener:
-        met.listener.close()  # which frees the port, before any rank goes on
+        met.listener.close()  # free the port before any rank continues
     if verdict and (met.rank == 0 or has_own_terminal(met.place, met.links[0])):
         complain(verdict["message"])
     if met.rank == 0:
@@ -115,13 +115,13 @@ def signature(place: Place, *parts: object) -> str:
 def arrivals(
     place: Place, listener: socket.socket, strangers: set[str]
 ) -> Iterator[tuple[Message, Link] | None]:
-    """Each rank of this job that connects, with None now and then. Anyone else is turned away."""
+    """Yield each rank of this job that connects, and None after each poll. Other clients are rejected."""
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         while True:
             for key, _ in selector.select(0.2):
                 if key.data is None:
-                    with contextlib.suppress(OSError):  # it has hung up already
+                    with contextlib.suppress(OSError):  # the client may have hung up already
                         connection, (address, _) = listener.accept()
                         link, challenge = Link(connection), uuid.uuid4().hex
                         link.send(multinode=challenge)
@@ -154,7 +154,7 @@ def accept_ranks(place: Place, info: Message, timeout: float, links: list[Link])
             other, link = arrival
             try:
                 admit(other, info, infos[1:])
-            except JobError as error:  # stay a moment, so that the others hear of it too
+            except JobError as error:  # wait briefly, so that other ranks learn of the error too
                 refusal, deadline = refusal or error, min(deadline, time.monotonic() + BRIEF)
             links.append(link)
             infos.append(other)
@@ -231,7 +231,7 @@ def listen(place: Place, timeout: float) -> socket.socket:
 
 
 def torchrun_store(place: Place, timeout: float) -> Any:
-    """torchrun keeps MASTER_PORT for a store of its own, so rank 0 leaves our port there."""
+    """torchrun keeps MASTER_PORT for a store of its own, so rank 0 publishes our port in that store."""
     from torch.distributed import DistError, TCPStore
 
     try:
@@ -261,8 +261,8 @@ def connect_to_rank_0(place: Place, info: Message, timeout: float) -> Link:
     if len(place.masters) == 1:
         network.check_route(master, place.port)
     while True:
-        # After a restart, the store has the old port until rank 0 is up. A key for each restart would not
-        # do: torchrun counts one only on the nodes where it saw a rank fail.
+        # After a restart, the store has the old port until rank 0 is up. A key per restart would not work,
+        # since torchrun counts a restart only on the nodes where it saw a rank fail.
         ports = [int(store.get(PORT_KEY))] if store else place.ports
         problems = []
         for candidate, port in itertools.product(place.masters, ports):
@@ -271,7 +271,7 @@ def connect_to_rank_0(place: Place, info: Message, timeout: float) -> Link:
             except OSError as error:
                 problems.append(error)
                 continue
-            # Rank 0 reports first, so a program that has taken the port is sent nothing.
+            # Rank 0 speaks first, so a program that has taken the port is sent nothing.
             if challenge := (link.receive(2) or {}).get("multinode"):
                 link.send(info=text, signature=signature(place, "hello", challenge, port, text))
                 answer = link.receive(4 * BRIEF) or {}

@@ -1,4 +1,4 @@
-"""What the ranks of a job know and other users do not. Without it, anyone could pose as a rank."""
+"""A secret that the ranks of a job share. Without it, any user of the cluster could pose as a rank."""
 
 import os
 import secrets
@@ -12,7 +12,7 @@ VARIABLE = "MULTINODE_SECRET"  # our sbatch scripts and --devices make a new one
 
 
 def find(place: Place) -> bytes:
-    """Under another launcher it is a file in the cache, if all ranks can be trusted to see the same one."""
+    """The secret from the variable, or else from a file in the cache if all ranks should see that file."""
     if VARIABLE in os.environ:
         return os.fsencode(os.environ[VARIABLE])
     if not slurm.job_id() and place.masters not in (["127.0.0.1"], ["localhost"]):

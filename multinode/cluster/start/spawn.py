@@ -14,7 +14,7 @@ from multinode.cluster import signals
 from multinode.cluster.start import secret
 from multinode.cluster.start.launcher import Place
 
-GRACE = 10  # seconds that the ranks get to explain a failure and leave by themselves, besides any to save
+GRACE = 10  # seconds for the ranks to report a failure and exit, on top of any time to save
 PR_SET_PDEATHSIG = 1
 
 
@@ -39,7 +39,7 @@ def run(
 
 
 def follow() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)  # until it has joined the job
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)  # blocked until the rank has joined the job
     die_with_parent()
 
 

@@ -1,1 +1,1 @@
-"""Watching: notice a rank that has died or hangs, name it, and keep track of where the time goes."""
+"""Detect a rank that has died or hangs, name that rank, and record where the job's time goes."""

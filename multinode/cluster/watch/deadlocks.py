@@ -34,7 +34,7 @@ def waits(state: State) -> bool:
 
 
 def is_proven(states: States, seconds: float) -> bool:
-    """Whether the main thread of every remaining rank has waited so long, for what can never come."""
+    """Whether the main thread of every remaining rank has waited `seconds` in a provable deadlock."""
     # A rank that has just exited may have released the others, whose last reports are a few seconds old.
     if not all((waits(state) or not state.runs) and state.still >= seconds for state in states.values()):
         return False
@@ -79,7 +79,7 @@ def place(state: State) -> str:
 
 
 def odd_ones(states: States) -> list[int]:
-    """Those that do not wait, or else those that wait elsewhere than most. There may be none."""
+    """The ranks that are not waiting, or else those that wait in another place than most, if any."""
     if busy := [rank for rank, state in sorted(states.items()) if not waits(state)]:
         return busy
     most, *others = by_place(states).values()

@@ -13,7 +13,7 @@ from multinode.cluster.watch.state import FINISHED, UNKNOWN_SIGNAL, State
 Advice = dict[str, str]
 
 PACKAGE = f"{Path(__file__).parents[2]}/"
-# What to do about each kind of failure. A script may put it in terms of its own flags.
+# What to do about each kind of failure. A script may replace an entry to name its own flags.
 ADVICE = {
     "killed": "try fewer loader workers, smaller batches, or more --mem.",
     "slow": "If that work is healthy but slow, call job.mark(name, slow=True) before it.",
@@ -36,7 +36,8 @@ FAULTY_DISK = r"Stale file handle|Input/output error"
 # The first pattern that an exception matches gives its kind and its advice. "final" is never retried, "error"
 # once, and "hardware" as often as restarts are allowed.
 EXCEPTIONS = [
-    (r"^(Assertion|Attribute|Index|Key|Name|Type|Value)Error", "error", ""),  # whatever text it quotes
+    # These are bugs in the script, even if their text matches a later rule.
+    (r"^(Assertion|Attribute|Index|Key|Name|Type|Value)Error", "error", ""),
     (r"out of shared memory|unable to (write to file|allocate shared memory).*(torch_|shm)", "final", "shm"),
     (r"(?i)memoryerror|out of memory|can't allocate memory", "final", "memory"),
     (r"Disk quota exceeded|No space left on device", "final", "disk"),
@@ -85,7 +86,7 @@ def classify(text: str) -> tuple[str, str]:
 
 def raised(rank: int, state: State, ranks: Ranks, advice: Advice) -> Failure:
     error, text = state.error, state.error["text"].strip()
-    if "status" in error:  # one of our own, which needs no traceback
+    if "status" in error:  # one of multinode's own errors, which needs no traceback
         return Failure(error["kind"], [rank], state.step, first_sentence(text), text, error["status"])
     trace = error["trace"].strip().removesuffix(text)
     if worker := re.search(r"Original Traceback.*?\n((?: .*\n)+)(.*)", text + "\n"):
@@ -167,7 +168,7 @@ def deadlock(states: States, ranks: Ranks) -> Failure:
 
 
 def stuck(states: States, ranks: Ranks, seconds: float, advice: Advice) -> Failure:
-    """Its culprits are the ranks that the others wait for."""
+    """The failure of a job that makes no progress. The culprits are the ranks that the others wait for."""
     least = min(state.marks for state in states.values())
     behind = [rank for rank, state in states.items() if state.marks == least]
     # Ranks may call mark() unequally often, so a rank that is outside any collective is blamed first.
@@ -194,7 +195,8 @@ def lone_save(saving: list[int], states: States, ranks: Ranks) -> Failure:
     behind = [rank for rank, state in others.items() if state.phase != FINISHED and state.step <= step]
     if not behind:
         return Failure("final", [], step, cause, f"{cause}. {fix}", hung=True)
-    # These may be on their way to the save, and hang on a faulty GPU or link, which a restart can cure.
+    # The ranks that are behind may be on their way to the save, and hang on a faulty GPU or link, which a
+    # restart can cure.
     cause += f", while {ranks.name(behind)} waited at {states[behind[0]].where}"
     message = f"stack of rank {behind[0]}:\n{states[behind[0]].stack}\nmultinode: {cause}. {fix}"
     return Failure("stuck", behind, step, cause, message, hung=True)

@@ -1,8 +1,8 @@
 """The judge: a pure function from the states of the ranks to a verdict.
 
-It ends a job only for a fact: a process has failed, a node is gone, a script that counts its steps has made
-none for the timeout, or every remaining rank has waited that long for the others. What it infers, it only
-says. A slow validation on rank 0, for instance, looks just like a rank that is stuck.
+The judge ends a job only on firm evidence: a process has failed, a node is gone, a script that counts its
+steps has made none within the timeout, or every remaining rank has waited that long for the others. A mere
+suspicion is only printed, since a slow validation on rank 0 looks just like a stuck rank.
 """
 
 import math
@@ -18,7 +18,7 @@ from multinode.cluster.watch.state import FINISHED, UNKNOWN_SIGNAL, WAITING_TO_S
 
 # In seconds
 SLOW_WORK = 2 * 3600  # allowed for importing, preparing, compiling, saving or loading
-STANDSTILL = 15  # for which ranks wait, before we say where
+STANDSTILL = 15  # how long ranks may wait before their stacks are printed
 
 
 class Rules(NamedTuple):
@@ -28,18 +28,18 @@ class Rules(NamedTuple):
 
     @property
     def patience(self) -> float:
-        """For a silent node. TCP gets over a short break by itself, which costs less than a restart."""
+        """Seconds that a node may be silent. TCP survives a short outage, which is cheaper than a restart."""
         return min(self.timeout, max(10, self.timeout / 10))
 
 
 class Verdict(NamedTuple):
-    failure: Failure | None = None  # which ends the job
-    notices: Mapping[str, str] = {}  # each is said once, by its key
-    status: int | None = None  # the job's, once all scripts have ended with no failure
+    failure: Failure | None = None  # a failure ends the job
+    notices: Mapping[str, str] = {}  # messages for the user; each key is printed once
+    status: int | None = None  # the job's exit status, once all scripts have ended with no failure
 
 
 def judge(states: States, silence: Mapping[int, float], ranks: Ranks, rules: Rules) -> Verdict:
-    """`silence` has the age of each state. Only rank 0's monitor knows the states of all ranks."""
+    """`silence` has the seconds since each rank's last report. Only rank 0's monitor has all states."""
     stopping = rules.requeueing or all(state.signalled for state in states.values())
     if failed := [rank for rank, state in states.items() if has_failed(state, stopping, rules.timeout)]:
         return Verdict(first_cause(failed, states, silence, ranks, rules))
@@ -72,7 +72,7 @@ def has_failed(state: State, stopping: bool, timeout: float) -> bool:
 def first_cause(
     failed: list[int], states: States, silence: Mapping[int, float], ranks: Ranks, rules: Rules
 ) -> Failure | None:
-    """None while the cause may still be on its way, as from a rank that is in a `finally` block."""
+    """The failure that caused the others. None while its report may yet come, as after a `finally` block."""
     age = {rank: state.failing + silence[rank] for rank, state in states.items()}
     suspects = [rank for rank, state in states.items() if rank in failed or state.error]
     rank = min(suspects, key=lambda rank: (diagnosis.is_symptom(states[rank]), -age[rank]))
@@ -98,7 +98,7 @@ def gone(running: States, silence: Mapping[int, float], ranks: Ranks, rules: Rul
 
 
 def no_progress(running: States, ranks: Ranks, rules: Rules) -> Failure | None:
-    """For a script that counts its steps."""
+    """Detect a hang in a script that counts its steps."""
     if not all(state.watched for state in running.values()):
         return None
     frozen = [rank for rank, state in running.items() if state.frozen > rules.patience]
@@ -117,7 +117,7 @@ def no_progress(running: States, ranks: Ranks, rules: Rules) -> Failure | None:
 
 
 def waiting_for_ever(states: States, ranks: Ranks, rules: Rules) -> Failure | None:
-    """For any script. A rank that saves or computes does not wait, so it is safe."""
+    """Detect a deadlock in any script. A rank that saves or computes is not waiting, so is never blamed."""
     if deadlocks.is_proven(states, max(rules.timeout, STANDSTILL)):
         return diagnosis.deadlock(states, ranks)
     frozen = [rank for rank, state in states.items() if state.frozen > rules.timeout]
@@ -128,7 +128,7 @@ def waiting_for_ever(states: States, ranks: Ranks, rules: Rules) -> Failure | No
 
 
 def exceptions(states: States, ranks: Ranks, rules: Rules) -> Iterator[tuple[str, str]]:
-    """The first that has not ended the job, such as a save that has failed after a signal."""
+    """Yield the first exception that has not ended the job, such as a failed save after a signal."""
     for rank, state in states.items():
         if state.error and not diagnosis.is_symptom(state) and (state.failing > 10 or not state.runs):
             yield "exception", diagnosis.raised(rank, state, ranks, rules.advice).message
@@ -155,7 +155,8 @@ def notices(states: States, ranks: Ranks, rules: Rules) -> Iterator[tuple[str, s
         yield f"deadlock {states[0].step}", f"{diagnosis.deadlock(states, ranks).message} {ending}"
     elif longest.still >= 2 * STANDSTILL and not any(state.debugging for state in states.values()):
         stacks = [state.stack for state in states.values() if deadlocks.waits(state)]
-        # A validation on rank 0 makes the others wait in every epoch. Only a far longer wait is told again.
+        # A validation on rank 0 makes the others wait in every epoch. Only a far longer wait is reported
+        # again.
         key = f"wait {int(math.log(longest.still / 2 / STANDSTILL, 4))} {min(stacks)}"
         where = f"ranks have waited for {longest.still:.0f} s.\n{deadlocks.describe(states, ranks)}"
         yield key, f"{where}\nThis may be long work and no hang, so the job goes on."

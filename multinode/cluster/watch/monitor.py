@@ -1,8 +1,9 @@
 """The monitor: a process beside each rank. It sends that rank's state to rank 0's monitor, which judges.
 
-It is a process of its own, so no long call of the script can silence it. It talks over the roll call's
-sockets, so it still works when NCCL or gloo hangs. Its loop never waits for a disk or for the job's output.
-Whatever ends a job badly comes through here, which is how the cause is printed once and every rank leaves.
+The monitor is a separate process, so its heartbeats continue while the script holds the GIL. It uses the
+sockets of the rendezvous, so it still works when NCCL or gloo hangs. Its loop never blocks on a disk or on
+the job's output. Every failure passes through the monitors, so the cause is printed once and every rank
+exits.
 """
 
 import json
@@ -23,11 +24,12 @@ from multinode.cluster.watch.process import Process
 from multinode.cluster.watch.state import FINISHED, State
 from multinode.console import complain
 
-NEWS = ("exit_status", "error", "completing", "alone", "joined", "signalled")  # these are sent at once
+# A change in these fields is sent at once.
+NEWS = ("exit_status", "error", "completing", "alone", "joined", "signalled")
 
 
 def interval(ranks: int, timeout: float) -> float:
-    """Between heartbeats. It grows with the job, so that rank 0's monitor stays under 1% of a core."""
+    """Seconds between heartbeats. A larger job sends fewer, to keep rank 0's monitor under 1% of a core."""
     return min(max(1, ranks / 128), Rules(timeout).patience / 4)
 
 
@@ -38,15 +40,15 @@ class Monitor:
         """Rank 0 has a link to each other rank, and they have one to rank 0."""
         self.rank, self.ranks, self.links, self.script, self.launcher = rank, ranks, links, script, launcher
         self.rules = Rules(timeout)
-        self.told: dict[str, Any] = {}  # by a script that has joined, for the report of a failure
+        self.told: dict[str, Any] = {}  # what a joined script has sent for use in a failure report
         self.states = {other: State() for other in sorted([rank, *links])}
-        # Times are by our own clock, which stands still while the whole job is suspended.
+        # Times come from the monitor's own clock, which stands still while the whole job is suspended.
         self.now = self.observed = self.reported = self.judged = 0.0
         self.heard: dict[int, float] = {}
         self.urgent = False  # whether some rank has failed or ended, so that the judge looks more often
         self.meetings: dict[str, dict[int, Any]] = {}  # by name, the value of each rank that has come
         self.said: set[str] = set()
-        self.background = ThreadPoolExecutor(1)  # for what may block, as printing does under `less`
+        self.background = ThreadPoolExecutor(1)  # for calls that may block, as printing does under `less`
         self.selector = selectors.DefaultSelector()
         for other, link in [*links.items(), (rank, script.link)]:
             self.selector.register(link, selectors.EVENT_READ, other)
@@ -55,7 +57,7 @@ class Monitor:
         """Returns the exit status."""
         last = time.monotonic()
         while True:
-            if len(self.links) > 32:  # many heartbeats in one turn cost far less than each in its own
+            if len(self.links) > 32:  # handling heartbeats in batches costs far less than one by one
                 time.sleep(0.2)
             ready = [key.data for key, _ in self.selector.select(0.1)]
             self.now, last = self.now + min(time.monotonic() - last, 1.0), time.monotonic()
@@ -146,7 +148,7 @@ class Monitor:
                 del self.meetings[name]
 
     def silence(self, rank: int) -> float:
-        """A monitor that has yet to start, as from a slow disk, gets the whole timeout."""
+        """Seconds since the rank's last report. A monitor that is slow to start gets the whole timeout."""
         begins = self.observed if rank == self.rank else self.rules.timeout - self.rules.patience
         return self.now - self.heard.get(rank, begins)
 
@@ -159,7 +161,8 @@ class Monitor:
     # The end
 
     def end(self, verdict: Verdict) -> int:
-        # Slurm kills a monitor once the script that has started it is dead, so another one must report that.
+        # Slurm kills a monitor once the script that has started it is dead, so a monitor whose script is
+        # alive must report the failure.
         alive = (rank for rank, state in self.states.items() if state.runs or self.script.is_child)
         ending = {"end": verdict.failure, "status": verdict.status, "reporter": next(alive, 0)}
         if self.rank == 0:
@@ -195,7 +198,8 @@ class Monitor:
         if epilogue := self.told.get("epilogue"):
             ends = self.told["resumable"] if final else not self.told["restartable"]
             more += f"\n{epilogue}" * ends
-        if self.states[self.rank].runs or self.script.is_child:  # or the ranks may have restarted by now
+        # If this monitor has outlived its script, the ranks may have restarted, and a report would be stale.
+        if self.states[self.rank].runs or self.script.is_child:
             records.report_failure(self.rank, failure._asdict())
         complain(failure.message + more)
 
@@ -206,7 +210,7 @@ class Monitor:
 
 
 def main() -> None:
-    """For a monitor that join() has started."""
+    """The entry point of a monitor that join() has started."""
     signals.install()
     setup = json.load(sys.stdin)
     links = {int(rank): Link(socket.socket(fileno=number)) for rank, number in setup["links"].items()}

@@ -1,7 +1,7 @@
-"""The probe: the part of the watchdog that runs inside a script, and tells the monitor where that is.
+"""The probe: the part of the watchdog that runs inside a script, and reports its position to the monitor.
 
-It decides nothing. It needs only the standard library of Python 3.9, since an unchanged script gets it
-through startup/sitecustomize.py, without the rest of this package.
+The probe decides nothing. It may use only the standard library of Python 3.9, since an unchanged script gets
+it through startup/sitecustomize.py, without the rest of this package.
 """
 
 from __future__ import annotations
@@ -28,10 +28,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-# The monitor shares this memory, so it knows the step also of a script that is killed or frozen. It holds the
+# The monitor shares this memory, so it knows the step even of a killed or frozen script. The memory holds the
 # number of marks, the step, whether the phase is slow, whether progress is expected, and the phase's name.
 PROGRESS = struct.Struct("qq??110s")
-STOP_AT = PROGRESS.size // 8  # the word after those, where the monitor may name the step that is to get TERM
+# The index of the next 8-byte word, where the monitor may write the step after which to send TERM.
+STOP_AT = PROGRESS.size // 8
 MEMORY = PROGRESS.size + 8
 WARM_UP = 20  # optimizer steps that a rank may make before it has a process group
 BACKGROUND = 90  # seconds for which our TERM waits for the script's other threads, which may be saving
@@ -62,7 +63,8 @@ class Probe:
         faulthandler.enable(2, all_threads=False)  # without this, a crash in C code leaves no stack
         sys.excepthook = self.report_exception
         atexit.register(self.stop)
-        _thread.start_new_thread(self.listen, ())  # unlike a Thread, the script's list of threads omits it
+        # Unlike a Thread, this is hidden from threading.enumerate().
+        _thread.start_new_thread(self.listen, ())
 
     def watch_unchanged_script(self) -> None:
         self.unchanged, self.may_train = True, os.environ["WORLD_SIZE"] == "1"
@@ -72,7 +74,7 @@ class Probe:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
 
     def join(self, on_exception: Callable[[BaseException], None], on_end: Callable[[Any], None]) -> None:
-        """From now on the script counts its own steps, and these two end it after a failure."""
+        """From now on the script counts its own steps, and the two callbacks end it after a failure."""
         self.unchanged, self.on_exception, self.on_end = False, on_exception, on_end
         sys.excepthook = self.report_exception
         if self.hook:
@@ -101,7 +103,8 @@ class Probe:
         self.connection = -1
 
     def listen(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the script's threads
+        # Leave signals to the script's threads.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         poll, unread, beats = select.poll(), b"", self.beats()
         poll.register(self.connection, select.POLLIN)
         with contextlib.suppress(OSError):  # a script may close all its files
@@ -121,7 +124,7 @@ class Probe:
             self.on_end(None)
 
     def beats(self) -> Iterator[dict[str, Any]]:
-        """What is new each second. `still` counts the seconds with no new step, line or collective."""
+        """Yield the state each second. `still` counts the seconds with no new step, line or collective."""
         before: list[Any] = [None, None]
         still, listed = 0, {}
         while True:
@@ -142,12 +145,13 @@ class Probe:
     def stop(self) -> None:
         if os.getpid() == self.pid:
             self.send(state={"exiting": True})
-            self.looking.acquire(timeout=5)  # a thread inside torch would abort Python as that shuts down
+            # Stop the probe's thread, which would abort Python's shutdown if it were inside torch.
+            self.looking.acquire(timeout=5)
 
     # Exceptions
 
     def report_exception(self, kind: type, error: BaseException, trace: TracebackType | None) -> None:
-        """The monitors print the first rank's exception, and leave those that follow from it in the logs."""
+        """The monitors print the first rank's exception, and only log the exceptions that it causes."""
         if os.getpid() != self.pid or self.connection < 0 or not trace or not script_is_over():
             sys.__excepthook__(kind, error, trace)
         elif self.on_exception:
@@ -160,7 +164,7 @@ class Probe:
     # The steps of an unchanged script
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        """Python asks this before each import. It finds nothing, and leaves once torch's optimizers exist."""
+        """An import hook that finds nothing. It waits for torch.optim, adds the step hook, and is removed."""
         optimizers = sys.modules.get("torch.optim.optimizer")
         # The hook comes after the step, since Lightning runs its forward and backward passes inside step().
         if register := getattr(optimizers, "register_optimizer_step_post_hook", None):
@@ -191,7 +195,7 @@ class Probe:
 def ignore_unhandled_usr1() -> None:
     """Slurm's warning of the time limit would kill a script that has no handler, and its loader workers.
 
-    This goes past Python's signal module, since Lightning installs no handler where it sees SIG_IGN.
+    This bypasses Python's signal module, since Lightning installs no handler where it sees SIG_IGN.
     """
     if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
         ctypes.PyDLL(None).signal(int(signal.SIGUSR1), ctypes.c_void_p(signal.SIG_IGN))
@@ -213,7 +217,7 @@ def describe(error: BaseException) -> dict[str, Any]:
 
 def has_group() -> bool:
     dist: Any = sys.modules.get("torch.distributed")
-    with contextlib.suppress(AttributeError, RuntimeError):  # which it raises unless RPC is in use
+    with contextlib.suppress(AttributeError, RuntimeError):  # get_worker_info() raises unless RPC is in use
         return bool(dist.rpc.get_worker_info())
     return "horovod.torch" in sys.modules or (is_initialized() and dist.get_world_size() > 1)
 
@@ -270,7 +274,7 @@ def works_in_the_background() -> bool:
 
 
 def short_stack(frame: FrameType) -> str:
-    """Few enough lines that `tail` shows the culprit too."""
+    """Format a stack in few enough lines that `tail` on the log still shows the culprit."""
     frames = list(traceback.extract_stack(frame))
     kept = [frame for frame in frames[:-1] if not any(name in frame.filename for name in PLUMBING)]
     lines = [f'  File "{f.filename}", line {f.lineno}, in {f.name}: {f.line}' for f in kept + frames[-1:]]

@@ -21,7 +21,7 @@ from multinode.cluster.watch.state import UNKNOWN_SIGNAL, State
 
 
 def connect() -> tuple[socket.socket, socket.socket, int]:
-    """The monitor's and the probe's ends of a connection, and memory that no disk can stall."""
+    """The monitor's and the probe's ends of a connection, and shared memory that is not backed by a disk."""
     memory = ctypes.CDLL(None).memfd_create(b"multinode", 1)  # conda's Python has no os.memfd_create
     os.ftruncate(memory, MEMORY)
     return *socket.socketpair(), memory
@@ -58,7 +58,7 @@ class Process:
     def observe(self, now: float, status: int | None) -> State:
         marks, step, slow, watched, phase = PROGRESS.unpack_from(self.memory)
         old, main = self.state, f"/proc/{self.pid}/task/{self.pid}"
-        # The kernel's letter is R on a core, D in a wait for the disk, and T once it is stopped.
+        # The process state in /proc is R when running, D when waiting for the disk, and T when stopped.
         letter, written = read(f"{main}/stat", r"\) (\w)"), read(f"{main}/io", r"wchar: (\d+)")
         writes = letter == "D" or written != self.written
         moves = marks != old.marks or old.debugging or letter == "T" or nobody_reads()
@@ -86,13 +86,13 @@ class Process:
         return bool(caught >> (signal.SIGUSR1 - 1) & 1)
 
     def stop_at(self, step: int) -> None:
-        """A script that has joined stops itself."""
+        """Do nothing, since a script that has joined stops itself."""
 
     def pass_on_signals(self, now: float) -> None:
-        """Its launcher signals this script itself."""
+        """Do nothing, since the launcher signals this script directly."""
 
     def warn(self, failure: Failure) -> None:
-        """After a failure, a script that has joined gets a moment for its last records."""
+        """Tell a joined script of the failure, and give it a moment to write its last records."""
         self.link.send(end=failure)
         deadline = time.monotonic() + 12
         while self.is_able() and time.monotonic() < deadline:
@@ -100,7 +100,7 @@ class Process:
                 return
 
     def end(self) -> None:
-        self.link.socket.close()  # which makes a script that has joined exit
+        self.link.socket.close()  # a joined script exits when this connection closes
         self.kill_after(2)
 
     def is_able(self) -> bool:

@@ -23,9 +23,9 @@ class AlarmAtExit(logging.Handler):
 
 
 def prepare(work: Callable[[], object], name: str) -> Callable[[], None]:
-    """Returns a function that does this work, and waits for it only so long. It may be an exit handler."""
+    """Return a function that runs `work` and waits at most PATIENCE for it. It is safe as an exit handler."""
     wanted = threading.Event()
-    # The thread starts now, since Python 3.12 starts none once it exits.
+    # The thread starts now, since Python 3.12 cannot start a thread during shutdown.
     thread = threading.Thread(target=lambda: wanted.wait() and work(), daemon=True)
     thread.start()
 
@@ -42,7 +42,7 @@ def prepare(work: Callable[[], object], name: str) -> Callable[[], None]:
 
 
 def limit_exit(seconds: float = PATIENCE) -> None:
-    """Exit with 0 if the libraries' exit handlers take longer than this. The user's may take any time."""
+    """Exit with 0 if the libraries' exit handlers take over `seconds`. The user's own have no limit."""
     exiting = threading.Event()
     atexit.register(exiting.set)
 
@@ -55,11 +55,11 @@ def limit_exit(seconds: float = PATIENCE) -> None:
                 deadline = time.monotonic() + seconds
         signals.exit_now(0)
 
-    threading.Thread(target=wait, daemon=True).start()  # now: Python 3.12 starts no thread once it exits
+    threading.Thread(target=wait, daemon=True).start()  # Python 3.12 cannot start a thread during shutdown
 
 
 @without_garbage_collection()
 def in_users_code() -> bool:
-    """Whether the main thread is somewhere inside it."""
+    """Whether the main thread is running the user's own code, at any depth of its stack."""
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     return bool(main) and any(is_users(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(main))

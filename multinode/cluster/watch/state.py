@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-FINISHED, WAITING_TO_SAVE = "finished", "waiting for the other ranks to save"  # two phases
+FINISHED, WAITING_TO_SAVE = "finished", "waiting for the other ranks to save"  # the names of two phases
 UNKNOWN_SIGNAL = -127  # the exit status of a script that has died, where its monitor is not its parent
 
 
@@ -35,13 +35,13 @@ class State(NamedTuple):
     out_of_memory: bool = False  # the kernel has just killed a process on this node for lack of memory
     handles_usr1: bool = False
     spinning: bool = False  # the main thread is on a core, as it is while it waits for the GPU
-    answers: bool = True  # the probe does, unless a long call holds Python's global lock
+    answers: bool = True  # whether the probe answers; it cannot while a long call holds the GIL
     signalled: bool = False  # the monitor has had TERM or Ctrl-C
     lost: bool = False  # the connection to this rank's monitor has closed
 
     # In seconds
     idle: float = 0  # with no new mark, not counting a debugger or output that nobody reads
-    late: float = 0  # the part of that in work that is not slow
+    late: float = 0  # like idle, but counting only watched work that is not marked as slow
     still: float = 0  # with no new step, line or collective and no file written, or since its exit
     quiet: float = 0  # with no file written
     frozen: float = 0  # for which its process has been stopped

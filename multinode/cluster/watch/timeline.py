@@ -22,7 +22,7 @@ KINDS = {"saving": "saving", WAITING_TO_SAVE: "saving", "finishing": "saving", "
 
 
 def launches(run: Path) -> list[dict[str, Any]]:
-    """Oldest first."""
+    """The records of the run's launches, the oldest first."""
     found = []
     for path in run.glob("launches/*.json"):
         with contextlib.suppress(OSError, ValueError):
@@ -37,8 +37,8 @@ class Timeline:
         self.kind, self.since = "start-up", psutil.Process().create_time()
         self.seconds = dict.fromkeys(["training", "start-up", "saving", "validation"], 0.0)
         self.steps = deque[float](maxlen=10)  # the training time so far, at the start of each recent step
-        self.save_seconds: float | None = None  # until the last checkpoint was whole
-        self.pause_seconds: float | None = None  # for how long training waited for it
+        self.save_seconds: float | None = None  # how long the last checkpoint took to write
+        self.pause_seconds: float | None = None  # how long training paused for that save
         self.earlier_pauses = 0.0  # the time spent on saving, when this step began
         self.earlier_seconds, self.failures = 0.0, 0  # of the run's earlier launches
         self.facts: dict[str, Any] = {"started": self.since, "job": slurm.job_id(), "ended": None}
@@ -48,10 +48,11 @@ class Timeline:
         self.over, self.lock = threading.Event(), threading.Lock()
 
     def keep_in(self, run: Path) -> None:
-        """From now on, write it to the run folder."""
+        """From now on, write the timeline to the run folder."""
         earlier = launches(run)
         self.before, agent = (earlier or [{}])[-1], records.torchrun_agent()
-        # torchrun counts a restart only on the nodes where it saw a rank fail, so its name must tell.
+        # torchrun counts a restart only on the nodes where it saw a rank fail. So the same agent as in the
+        # previous launch also means a restart.
         by_torchrun = bool(agent) and self.before.get("agent") == agent
         self.facts |= {"agent": agent, "restart": max(records.count(), by_torchrun)}
         self.save_seconds, self.pause_seconds = (
@@ -68,9 +69,10 @@ class Timeline:
         threading.Thread(target=self.keep, name="timeline", daemon=True).start()
 
     def last_launch(self) -> tuple[str, int]:
-        """Why the launch before this one ended, and how many of its steps were no real progress."""
+        """Why the previous launch ended, and how many of its steps (0 or 1) do not count as progress."""
         seconds = self.before.get("seconds", self.seconds)
-        # A job that is signalled while it starts still trains one step. But a step may also be a whole epoch.
+        # A job that is signalled during start-up still trains one step, which is no real progress. But a step
+        # may be a whole epoch, so it counts if training took longer than start-up.
         return self.before.get("ended") or "rank 0 was lost", seconds["training"] < seconds["start-up"]
 
     def mark(self, phase: str) -> None:
@@ -98,7 +100,7 @@ class Timeline:
 
     @property
     def longest_step(self) -> float:
-        """Of the recent ones, without the first, which may compile."""
+        """The seconds of the longest recent step. The first step is left out, since it may compile."""
         return max((end - start for start, end in itertools.pairwise(self.steps)), default=0)
 
     @property
@@ -120,7 +122,7 @@ class Timeline:
     def write(self) -> None:
         if not self.path:
             return
-        with self.lock, contextlib.suppress(OSError):  # a full disk is for the checkpoints to report
+        with self.lock, contextlib.suppress(OSError):  # a checkpoint will report a full disk
             now: dict[str, Any] = {"until": self.since, "written": time.time()}
             now |= {"save_seconds": self.save_seconds, "pause_seconds": self.pause_seconds}
             self.path.parent.mkdir(exist_ok=True)

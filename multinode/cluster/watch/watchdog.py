@@ -1,4 +1,4 @@
-"""The watchdog as a script that has joined sees it: the calls by which it tells its monitor more."""
+"""The watchdog's interface inside a script that has joined: the calls that report to the rank's monitor."""
 
 import json
 import os
@@ -27,18 +27,18 @@ from multinode.errors import Deadlock, JobError
 
 
 class Member(NamedTuple):
-    """What the roll call has told this rank."""
+    """What the rendezvous has told this rank."""
 
     rank: int
     ranks: Ranks
     launcher: str
-    agents: set[str]  # the names of the nodes' torchruns
+    agents: set[str]  # the name of each node's torchrun agent
     record: Path | None  # a file that is still there when this command is started again
     network: dict[str, str]  # the variables that name the interface, unless a monitor has set them
 
 
 class Status(NamedTuple):
-    """The fields that State has first."""
+    """The first fields of State, which the probe shares with the monitor through memory."""
 
     marks: int = 0
     step: int = 0
@@ -48,12 +48,13 @@ class Status(NamedTuple):
 
 
 def start_monitor(met: Rendezvous, timeout: float) -> tuple[Probe, subprocess.Popen[str]]:
-    """For a rank that no monitor has started. The monitor takes over the roll call's sockets."""
+    """Start a monitor for a rank that has none. The monitor takes over the sockets of the rendezvous."""
     theirs, ours, memory = process.connect()
     links = {rank: link.fileno() for rank, link in met.links.items()}
     setup = {"rank": met.rank, "ranks": met.ranks, "links": links, "launcher": met.place.launcher}
     setup |= {"pid": os.getpid(), "connection": theirs.fileno(), "memory": memory, "timeout": timeout}
-    # -I and -S keep the user's files from hiding a module, and spare a slow disk the start of site-packages.
+    # -I keeps the user's files from shadowing a module, and -S skips site-packages, which is slow on a shared
+    # disk.
     paths = [str(Path(__file__).parents[3]), str(Path(psutil.__file__).parents[1])]
     code = "import sys; sys.path += sys.argv[1:]; from multinode.cluster.watch import monitor; monitor.main()"
     # Slurm may signal every process of a job. The child inherits this mask.
@@ -62,7 +63,7 @@ def start_monitor(met: Rendezvous, timeout: float) -> tuple[Probe, subprocess.Po
         [sys.executable, "-I", "-S", "-c", code, *paths],
         stdin=subprocess.PIPE,
         pass_fds=[theirs.fileno(), memory, *links.values()],
-        env={name: value for name, value in os.environ.items() if name != "RANK"},  # it is no rank
+        env={name: value for name, value in os.environ.items() if name != "RANK"},  # a monitor is not a rank
         text=True,
     )
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -74,10 +75,11 @@ def start_monitor(met: Rendezvous, timeout: float) -> tuple[Probe, subprocess.Po
 
 
 def describe(error: BaseException) -> dict[str, Any]:
-    """For the monitor. An error of our own needs no traceback."""
+    """Describe an exception for the monitor. multinode's own errors need no traceback."""
     if not isinstance(error, JobError | KeyboardInterrupt):
         return probe.describe(error)
-    if re.search(diagnosis.FAULTY_DISK, str(error)):  # whichever of our readers has met it
+    # A disk fault is worth a restart, whichever reader hit it.
+    if re.search(diagnosis.FAULTY_DISK, str(error)):
         return {"text": str(error), "status": 1, "kind": "hardware"}
     kind = "stuck" if isinstance(error, Deadlock) else "final"
     return {"text": str(error) or "interrupted", "status": getattr(error, "status", 130), "kind": kind}
@@ -93,7 +95,7 @@ class Watchdog:
         restartable: bool,
         advice: Advice,
     ) -> None:
-        """`monitor` is None if that is our parent. A job is `restartable` if its ranks may start again."""
+        """`monitor` is None if the monitor is our parent. `restartable` says if the ranks may restart."""
         self.probe, self.monitor, self.member, self.timeout = inside, monitor, member, timeout
         self.rank, self.ranks = member.rank, member.ranks
         self.restartable, self.advice = restartable, diagnosis.ADVICE | advice
@@ -125,11 +127,11 @@ class Watchdog:
         self.probe.send(told=facts)
 
     def on_failure(self, callback: Callable[[Failure], None]) -> None:
-        """It gets a few seconds, on every rank that is still alive."""
+        """After a failure, `callback` gets a few seconds to run, on every rank that is still alive."""
         self.failure_callbacks.append(callback)
 
     def complete_before_failing(self, wait: Callable[[float], None]) -> None:
-        """`wait` is given a number of seconds in which to finish work of the background, such as a save."""
+        """`wait` is given a number of seconds in which to finish background work, such as a save."""
         self.unfinished_work.append(wait)
 
     def end_failures_with(self, epilogue: str) -> None:
@@ -156,7 +158,7 @@ class Watchdog:
         return self.meet(name, None if self.rank else value)[0][1]
 
     def fail(self, error: BaseException) -> NoReturn:
-        """End the job everywhere. This rank stays up meanwhile, so the others have no cause to complain."""
+        """End the job everywhere. This rank stays up meanwhile, so the others get no connection errors."""
         told = describe(error)
         # This is sent at once, since NCCL may abort the process after an error on the GPU.
         self.probe.send(state={"error": told, "completing": True})
@@ -185,7 +187,7 @@ class Watchdog:
                 thread.start()
                 thread.join(5)
             self.probe.send(recorded=True)
-        elif self.failure or len(self.ranks.hosts) > 1:  # the other ranks take this one for dead
+        elif self.failure or len(self.ranks.hosts) > 1:  # without its monitor, this rank counts as dead
             signals.exit_now(self.failure.status if self.failure else 1)
         else:
             self.probe.disconnect()
@@ -196,7 +198,7 @@ class Watchdog:
             wait(self.timeout)
 
     def finish(self) -> None:
-        """Wait until every rank has finished its work. What the script does then is its own affair."""
+        """Wait until every rank has finished its work. After that, the script is no longer watched."""
         self.mark(FINISHED)
         self.meet(FINISHED)
         self.expect_progress(False)
