@@ -10,7 +10,7 @@ from multinode.checkpoint.state import Chunk, Sharded, TrainedOnly, Weights, wei
 
 
 class Ema(Sharded):
-    """It gives what AveragedModel does, which cannot copy a model that FSDP or ZeRO has sharded."""
+    """Computes the same average as AveragedModel, which cannot copy a model sharded by FSDP or ZeRO."""
 
     def __init__(self, decay: float) -> None:
         self.move = get_ema_multi_avg_fn(decay)
@@ -38,7 +38,7 @@ class Ema(Sharded):
 
     @torch.no_grad()
     def swap(self, swapped: bool) -> None:
-        """Put the average in the place of the weights, or the weights back."""
+        """Swap the average into the model if `swapped` is true, and the live weights back if it is false."""
         if swapped == self.swapped:
             return
         self.swapped, (weights, chunks) = swapped, self.weights()

@@ -30,7 +30,8 @@ from multinode.cluster.job import Job
 from multinode.errors import InputError
 
 SHARED = "extra.pt"
-# A script's parsed arguments. Loading these runs no code. Python 3.13 has moved the class of a path.
+# The classes of a script's parsed arguments, which load without running code. PosixPath has two names, since
+# Python 3.13 moved it.
 ARGUMENTS: list[Any] = [argparse.Namespace, SimpleNamespace]
 ARGUMENTS += [(PosixPath, "pathlib.PosixPath"), (PosixPath, "pathlib._local.PosixPath")]
 
@@ -81,7 +82,7 @@ def with_extra_state(model: Weights) -> dict[str, nn.Module]:
 
 
 def metrics(entries: Mapping[str, Sharded]) -> dict[str, Any]:
-    """The modules of torchmetrics. Their sums are in no state_dict(), and differ between ranks."""
+    """The torchmetrics modules in the state. Their sums are not in state_dict(), and differ between ranks."""
     models = {entry: model for entry, model in entries.items() if isinstance(model, Weights)}
     found = {f"{e}.{name}": module for e, model in models.items() for name, module in model.modules.items()}
     return {key: module for key, module in found.items() if hasattr(type(module), "metric_state")}
@@ -114,7 +115,7 @@ def culprit(error: Exception) -> str:
 
 
 def unloadable(file: Path, weights_only: bool | None) -> str | None:
-    """What torch.load() would refuse in a library's own file. This does not read the tensors."""
+    """Name the object that torch.load() would refuse in a library's file, if any. No tensor is read."""
     try:
         if zipfile.is_zipfile(file):
             torch.load(file, map_location="cpu", weights_only=weights_only, mmap=True)
@@ -124,7 +125,7 @@ def unloadable(file: Path, weights_only: bool | None) -> str | None:
 
 
 def read(file: Path | io.BytesIO) -> dict[str, Any]:
-    # The block ends by taking these off torch's list, so it leaves out those that the script has put there.
+    # On exit, safe_globals() removes its classes from torch's list, so omit any that the script has added.
     allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([kind for kind in ARGUMENTS if kind not in allowed]):
         values: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
@@ -136,7 +137,7 @@ def shared(folder: Path) -> dict[str, Any]:
 
 
 def of_rank(folder: Path, rank: int) -> tuple[dict[str, Any], int]:
-    """That rank's file, and how many ranks have one. Further ranks get the file of an earlier one."""
+    """The contents of this rank's file, and how many ranks saved one. Added ranks reuse a lower rank's."""
     ranks = len(list(folder.glob("rank_*.pt")))
     return read(folder / f"rank_{rank % ranks}.pt") if ranks else {}, ranks
 
@@ -144,7 +145,7 @@ def of_rank(folder: Path, rank: int) -> tuple[dict[str, Any], int]:
 def restore(
     state: State, entries: Mapping[str, Sharded], folder: Path, job: Job, param_groups: bool
 ) -> set[str]:
-    """Returns the entries that differed between ranks, if these are not as many and so get rank 0's."""
+    """Restore the small entries. Returns those whose per-rank values are lost to a new world size."""
     saved, (own, ranks) = shared(folder), of_rank(folder, job.rank)
     if ranks == job.world_size:
         saved |= own
@@ -183,9 +184,10 @@ def restore(
 
 
 def load_into(target: Any, saved: Any, filled: set[int]) -> Any:
-    """Change lists, dictionaries, sets and tensors in place, since the script has its own names for them.
+    """Change lists, dictionaries, sets and tensors in place, since the script may hold references to them.
 
-    `filled` has the addresses that hold restored values already. A placeholder that shares one is replaced.
+    `filled` has the addresses that are already restored. A target at such an address is replaced, not
+    overwritten.
     """
     is_tensor = isinstance(target, Tensor) and isinstance(saved, Tensor)
     address = target.data_ptr() if is_tensor else id(target)
@@ -216,7 +218,7 @@ def load_into(target: Any, saved: Any, filled: set[int]) -> Any:
 
 
 def refuse_copies(entry: str, value: Any) -> None:
-    """What state_dict() returns suits torch.save(), but loading into it may not reach the live object."""
+    """Refuse an optimizer's state_dict() or DTensors, since loading them may not reach the live object."""
     if isinstance(value, dict | list | tuple):
         is_optimizers = isinstance(value, dict) and value.keys() == {"state", "param_groups"}
         if is_optimizers or any(isinstance(leaf, DTensor) for leaf in tree_leaves(value)):

@@ -29,7 +29,7 @@ class CheckpointFolder:
 
     def publish(self, step: int, keep: int) -> None:
         partial = self.partial(step)
-        # The metrics too, so that after a power cut they reach as far as the checkpoint.
+        # Flush the metrics too, so that after a power cut they reach as far as the checkpoint.
         for path in (partial / manifest.NAME, partial, *self.run.glob("metrics.jsonl")):
             flush(path)
         partial.rename(self.at(step))
@@ -39,11 +39,11 @@ class CheckpointFolder:
         best = self.link_best()
         if keep:
             for old in self.steps()[:-keep]:
-                if old != best:  # it is renamed first: half deleted, it must not look like a checkpoint
+                if old != best:  # rename first, so that a half-deleted folder is not taken for a checkpoint
                     shutil.rmtree(self.at(old).rename(self.partial(old)))
 
     def link_best(self) -> int | None:
-        """Point checkpoints/best at the best that is whole, and return its step."""
+        """Point checkpoints/best at the complete checkpoint with the best score, and return its step."""
         best = min(
             (step for step in self.steps() if step in self.scores), key=self.scores.__getitem__, default=None
         )

@@ -34,7 +34,7 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
 
 @contextlib.contextmanager
 def preserved(device: torch.device = CPU) -> Iterator[None]:
-    """What is drawn inside this block, on the CPU or on that device, changes no later draw."""
+    """Restore the generators of the CPU and `device` on exit, so that the block changes no later draw."""
     state = capture(device)
     try:
         yield

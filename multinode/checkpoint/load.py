@@ -37,14 +37,14 @@ def newest(folder: CheckpointFolder, job: Job | None = None) -> tuple[int | None
         if not (problem := damage(folder.at(step), job)):
             return step, damaged
         damaged[step] = problem
-    if damaged:  # they stay where they are, so that the next launch does not start again from nothing
+    if damaged:  # leave them in place, so that the next launch does not start from scratch
         problems = "; ".join(f"step_{step} is damaged ({problem})" for step, problem in damaged.items())
         raise JobError(f"no checkpoint in {folder.path} is usable: {problems}. Restore one from a backup.")
     return None, damaged
 
 
 def damage(checkpoint: Path, job: Job | None) -> str | None:
-    """The ranks of a job share the reading."""
+    """What is wrong with a checkpoint, if anything. In a job, each rank checks a share of the files."""
     if not job:
         return manifest.damage(checkpoint)
     return next(filter(None, job.gather(manifest.damage(checkpoint, job.rank, job.world_size))), None)
@@ -53,7 +53,7 @@ def damage(checkpoint: Path, job: Job | None) -> str | None:
 def read_state(
     state: State, checkpoint: Path, job: Job, param_groups: bool = True, again: bool = False
 ) -> None:
-    """All ranks call this together. Loaded `again`, it is not checked a second time."""
+    """All ranks call this together. `again` skips the warnings and checks that the first load has made."""
     parts = parts_of(job)
     saved = storage.contents(checkpoint) if parts.own_script else {}
     if saved:
@@ -69,7 +69,7 @@ def read_state(
 
 
 def make_room(state: State, saved: Mapping[str, Tensor], small: Mapping[str, Any], job: Job) -> None:
-    """Training may have turned a number into a tensor or back, or given a buffer another shape."""
+    """Adapt the state to what was saved: training may turn a number into a tensor or resize a buffer."""
     for entry, value in state.items():
         if isinstance(value, int | float | None) and f"{entry}.value" in saved:
             state[entry] = torch.zeros_like(saved[f"{entry}.value"], device=job.device)
@@ -88,7 +88,7 @@ def resize(tensors: Mapping[str, Tensor], saved: Mapping[str, Any], job: Job) ->
 
 
 def read_entries(entries: Mapping[str, Sharded], checkpoint: Path, job: Job | None = None) -> None:
-    """With a `job`, each rank takes what it has saved for itself in place of what all share."""
+    """With a `job`, a rank that saved its own copy of a tensor loads that copy and not the shared one."""
     saved, chunks, numbers = storage.contents(checkpoint), [], {}
     for entry, value in entries.items():
         if isinstance(value, Weights):
@@ -114,7 +114,7 @@ def read_entries(entries: Mapping[str, Sharded], checkpoint: Path, job: Job | No
 
 
 def locate_weights(source: Path, job: Job | None = None) -> Path:
-    """The safetensors file or the checkpoint that a file, a run folder or a checkpoint stands for."""
+    """Resolve a file, a run folder or a checkpoint to the safetensors file or checkpoint to load."""
     if source.is_dir() and (source / "model.safetensors").exists():
         return source / "model.safetensors"
     if (source / manifest.NAME).exists():

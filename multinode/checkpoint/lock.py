@@ -1,4 +1,4 @@
-"""Only one job may use a run folder at a time. The lock ends with its job, also if that is killed."""
+"""Only one job may use a run folder at a time. The lock ends with its job, even if the job is killed."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ CACHED = 70  # seconds; NFS remembers for up to a minute that a file did not exi
 
 
 def hold(job: Job, folder: Path, kind: str = "run") -> None:
-    """Lock a run or an output folder until the job's end, and see that it is the same one on every node."""
+    """Lock a run or an output folder until the job's end, and check that every node sees that folder."""
     parts = parts_of(job)
     name = parts.group.ranks.name
 
@@ -50,14 +50,15 @@ def hold(job: Job, folder: Path, kind: str = "run") -> None:
 
 
 class Lock:
-    """The kernel's lock, and a heartbeat for file systems whose locks stop at the node, as Lustre's may."""
+    """The kernel's lock, and a heartbeat for file systems whose locks are node-local, as Lustre's may be."""
 
     def __init__(self, run: Path, kind: str = "run") -> None:
         self.path, self.token, self.host = run / ".lock", uuid.uuid4().hex, socket.gethostname()
         self.released = threading.Event()
         self.file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            # Unlike flock(), this kind is not inherited by loader workers, which may outlive a killed rank.
+            # Unlike flock(), a lockf() lock is not inherited by loader workers, which may outlive a killed
+            # rank.
             fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             busy, proven = False, f" on {self.host} " in self.read()
         except OSError as error:
@@ -74,13 +75,13 @@ class Lock:
         self.thread.start()
 
     def read(self) -> str:
-        # Through our own handle: closing any other would release the lock.
+        # Read through our own descriptor, since closing any other one for this file would release the lock.
         return os.pread(self.file, 1024, 0).decode(errors="replace")
 
     def beat(self) -> None:
         owner = f"job {slurm.job_id()}" if slurm.job_id() else f"process {os.getpid()}"
         os.pwrite(self.file, f"{owner} on {self.host} | {self.token} {time.time()}".ljust(256).encode(), 0)
-        os.fsync(self.file)  # NFS would keep it on this node
+        os.fsync(self.file)  # otherwise NFS would keep the write in this node's cache
 
     def keep(self) -> None:
         while not self.released.wait(BEAT):
@@ -95,7 +96,7 @@ class Lock:
 
 
 def visible(run: Path, token: str, timeout: float) -> bool:
-    """For the other ranks: whether they see the very folder that rank 0 has locked."""
+    """Whether this rank sees the same folder that rank 0 has locked."""
     deadline = time.monotonic() + min(timeout, CACHED)
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError):

@@ -8,8 +8,8 @@ from typing import Any
 from multinode.files import refuse_newer
 
 NAME = "checkpoint.json"
-# Format 1 has a model and an optimizer. Format 2 has more, which a reader must not ignore. Format 3 differs
-# from it only in what the files rank_<r>.pt hold, so a checkpoint without those is written as format 2.
+# Format 1 holds a model and an optimizer. Format 2 may hold more entries, which a reader must not ignore.
+# Format 3 changes only the contents of rank_<r>.pt, so a checkpoint without those files is written as 2.
 FORMAT = 3
 
 
@@ -41,7 +41,8 @@ def seal(about: dict[str, Any]) -> int:
 def damage(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
     """What is wrong with this rank's share of a checkpoint's files, if anything.
 
-    Any other error, such as a file system that is away, is raised: it is no reason to give up a checkpoint.
+    Any other error, such as an unreachable file system, is raised, since it does not mean that the checkpoint
+    is damaged.
     """
     try:
         files = read(folder)["files"]

@@ -20,12 +20,12 @@ SCALARS = {type(None), bool, int, float, str, bytes}
 CONTAINERS = {
     kind.__name__: kind for kind in (list, tuple, set, deque, dict, OrderedDict, Counter, defaultdict)
 }
-FACTORIES = CONTAINERS | {"int": int, "float": float}  # of a defaultdict
+FACTORIES = CONTAINERS | {"int": int, "float": float}  # the default factories that a defaultdict may have
 GENERATORS = [torch.Generator, random.Random, np.random.RandomState, np.random.Generator]
 
 
 def pack(value: Any) -> Any:
-    """A copy, or a TypeError that names what is in the way."""
+    """Return a copy that loads safely, or raise a TypeError that names the unsupported type."""
     kind = type(value)
     if kind in SCALARS:
         return value
@@ -86,7 +86,7 @@ def unpack(packed: Any, device: torch.device) -> Any:
 
 
 def fill(present: Any, value: Any) -> bool:
-    """Change `present` in place if it is of that kind, since others may have a name for it too."""
+    """Copy `value` into `present` if their types match, since other code may hold a reference to it."""
     if isinstance(value, dict) and isinstance(present, dict) and type(value) in (dict, type(present)):
         present.clear()
         present.update(value)
@@ -122,7 +122,7 @@ def imported_class(name: str) -> type | None:
 
 
 def users_class(name: str) -> type | None:
-    """Never a library's class, whose objects may act on the fields that a checkpoint gives them."""
+    """The user's class of this name. A library's class could act on crafted fields, so it gives None."""
     if not (found := imported_class(name)):
         return None
     bases = [base for base in found.__mro__[1:] if base not in (object, tuple)]
@@ -157,7 +157,7 @@ def make_generator(kind: Any, state: Any, device: torch.device) -> Any:
 
 
 def checksum(value: Any, most: int = sys.maxsize, in_object: bool = False) -> int:
-    """Equal for equal values, in whichever process. It reads about `most` elements of each tensor."""
+    """A checksum that is the same in every process. It reads about `most` elements of each tensor."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
         data = value.reshape(-1)[:: 1 + value.size // most].tobytes()
     elif isinstance(value, Tensor):
@@ -173,7 +173,7 @@ def checksum(value: Any, most: int = sys.maxsize, in_object: bool = False) -> in
     elif isinstance(value, list | tuple | deque):
         plain = set(map(type, value)) <= SCALARS
         data = ascii(list(value) if plain else [checksum(item, most, in_object) for item in value]).encode()
-    elif hasattr(value, "__dict__"):  # one level of objects is read, since they may refer to each other
+    elif hasattr(value, "__dict__"):  # read only one level of objects, since they may form a cycle
         return 0 if in_object else checksum(vars(value), most, in_object=True)
     else:
         data = re.sub(r" at 0x\w+", "", ascii(value)).encode()

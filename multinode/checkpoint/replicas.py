@@ -19,10 +19,10 @@ from multinode.errors import JobError
 
 T = TypeVar("T")
 Sums = dict[Any, tuple[float, ...]]
-# As shares of a tensor's norm. Two kinds of CPU may round the same random draws differently, and over a
-# long run, two kinds of GPU add up their own rounding of the same updates.
+# Both are fractions of a tensor's norm. TOLERANCE allows for two kinds of CPU that round the same random
+# draws differently. DRIFT allows for the rounding differences that two kinds of GPU accumulate in a long run.
 TOLERANCE, DRIFT = 1e-5, 1e-3
-# Any other hook of DDP may give each rank its own gradient on purpose, as that of local SGD does.
+# Any other DDP hook may give each rank its own gradient on purpose, as the local SGD hook does.
 AVERAGING_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
 
 
@@ -33,7 +33,7 @@ class Difference(NamedTuple):
 
 
 class Replicas:
-    """Compares the ranks at one moment, and so sums each tensor only once. All make each call together."""
+    """Compares replicas at one moment, so each tensor is summed only once. Every call is a collective."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -49,7 +49,7 @@ class Replicas:
         return {chunk.box: self.known[memory(chunk.tensor)] for chunk in chunks}
 
     def are_alike(self, sums: Sums) -> bool:
-        """This exchanges two numbers, where differences() grows with the model and with the job."""
+        """A cheap test that gathers two numbers per rank. differences() gathers a row for every tensor."""
         hashes = self.group.gather((packing.checksum(list(sums)), packing.checksum(list(sums.values()))))
         return len(set(hashes)) == len(dict(hashes))
 
@@ -68,14 +68,14 @@ class Replicas:
         return found
 
     def apart(self, weights: list[Chunk], of_optimizers: list[Chunk]) -> dict[Any, int]:
-        """The boxes whose values differ between the ranks that hold them, each with its lowest such rank."""
+        """The shards whose values differ between ranks, each with the lowest rank that holds the shard."""
         if self.group.world_size == 1 or self.are_alike(self.sums(weights)):
             return {}
         found = self.differences(self.sums(weights + of_optimizers), TOLERANCE)
         return {box: difference.first for box, difference in found.items()}
 
     def drift(self) -> str | None:
-        """In words, where trained parameters differ although DDP should have kept them equal."""
+        """Describe where trained parameters differ although DDP should have kept them equal."""
         wrappers = instances(DistributedDataParallel) if self.group.world_size > 1 else []
         if self.are_alike(self.wrapped_sums(wrappers, set())):
             return None
@@ -95,7 +95,7 @@ class Replicas:
                 sums = self.sums([chunk for item in weights for chunk in chunks_of(*item)])
                 ranks = dist.get_process_group_ranks(wrapper.process_group)
                 models.append((packing.checksum([ranks, list(sums)]), sums))
-        # Each rank finds the wrappers in another order, and only their values tell two of one kind apart.
+        # Each rank finds the wrappers in another order, and only the weights tell two like models apart.
         models.sort(key=lambda model: (model[0], sum(row[0] for row in model[1].values())))
         kinds = [kind for kind, _ in models]
         return {
@@ -106,10 +106,10 @@ class Replicas:
 
 
 def compare(group: Group, weights: list[Chunk], own_script: bool) -> None:
-    """End the job, and name the ranks, if replicas would start apart. No strategy would notice by itself."""
+    """End the job, and name the ranks, if replicas start with different weights. No strategy checks this."""
     if group.world_size == 1:
         return
-    own = set()  # what the script has told DDP to keep apart
+    own = set()  # the weights that the script has told DDP not to average over all ranks
     for wrapper in instances(DistributedDataParallel) if own_script else []:
         in_subgroup = wrapper.process_group.size() < group.world_size
         named = wrapper.module.named_parameters()
@@ -126,7 +126,7 @@ def compare(group: Group, weights: list[Chunk], own_script: bool) -> None:
 
 
 def instances(kind: type[T]) -> list[T]:
-    """All in this process. A state may hold the model without its wrapper, and a library may hide both."""
+    """Every live instance of `kind`. A state may hold a model without its wrapper, or a library hide both."""
     kinds = [kind]
     for known in kinds:
         kinds += known.__subclasses__()

@@ -1,4 +1,4 @@
-"""Let a resumed job of the user's own draw the random numbers that it would have drawn without the stop."""
+"""Save and restore the generators, so that a user's resumed loop draws what an uninterrupted one would."""
 
 import random
 from pathlib import Path
@@ -13,7 +13,8 @@ from multinode.cluster.group import Group
 from multinode.cluster.job import Job
 
 AT_SAVE = "generators.pt"
-AT_STEP_END = "generators_after.pt"  # if the step drew more after its save, as a validation's loader does
+# Written if the step drew more numbers after its save, as a validation loader does.
+AT_STEP_END = "generators_after.pt"
 
 
 def dump(group: Group, own: dict[str, Any], between_steps: bool) -> bytes:
@@ -28,14 +29,15 @@ def read(checkpoint: Path) -> dict[str, Any] | None:
 
 
 def restore(job: Job, ranks: int, saved: dict[str, Any]) -> None:
-    """Of the `ranks` that saved their generators, `saved` are those of rank job.rank % ranks."""
+    """`ranks` is the checkpoint's world size, and `saved` holds the generators of rank job.rank % ranks."""
     generators.restore(separate(job, ranks, saved, generators.capture(job.device)), job.device)
 
 
 def separate(job: Job, ranks: int, saved: dict[Any, Any], present: dict[Any, Any]) -> dict[Any, Any]:
-    """An added rank has read another's generators. Those that differ between ranks get a new seed there.
+    """Reseed the generators of added ranks, which would otherwise repeat the draws of a lower rank.
 
-    All ranks call this together. If the checkpoint is of one rank, only the present ones show which differ.
+    Only generators that differ between ranks are reseeded. If a single rank saved the checkpoint, the
+    `present` generators show which ones differ. All ranks call this together.
     """
     if ranks >= job.world_size:
         return saved
@@ -44,7 +46,7 @@ def separate(job: Job, ranks: int, saved: dict[Any, Any], present: dict[Any, Any
     for key in saved:
         if job.rank >= ranks and len({rank.get(key) for rank in everyones}) > 1:
             states = seeded(checksum((job.rank, key, saved[key])) % 2**32, job.device)
-            own[key] = states.get(key, states["torch"])  # a loader's generator has a number for its key
+            own[key] = states.get(key, states["torch"])  # a loader's generator has an integer key
     return own
 
 

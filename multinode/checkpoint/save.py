@@ -50,10 +50,11 @@ class Saver:
         self.folder, self.group, self.phases, self.saves, self.fail = folder, group, phases, saves, fail
         # On a group that training also uses, the two threads' collectives would interleave and deadlock.
         self.own_group = dist.new_group(backend="gloo")
-        self.copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}  # kept: fresh memory is slow
+        # CPU buffers, reused since allocation is slow.
+        self.copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
         self.thread: threading.Thread | None = None
-        self.held: object = None  # the layout of this rank's chunks, when they were last shared out
-        self.ours: set[object] = set()  # those of them that this rank writes
+        self.held: object = None  # the layout of this rank's chunks, when the writing was last divided
+        self.ours: set[object] = set()  # the chunks that this rank writes
         self.began = 0.0  # when the last save began
 
     def reserve(self, state: State) -> None:
@@ -63,7 +64,7 @@ class Saver:
             self.then(lambda: [self.buffer(chunk).zero_() for chunk in chunks])
 
     def begin(self) -> None:
-        """Wait for the last save, and for all ranks. If only some come, the watchdog says so."""
+        """Wait for the last save, and for all ranks. The watchdog reports any rank that does not come."""
         self.wait()
         with self.phases.during(WAITING_TO_SAVE):
             dist.barrier(self.own_group)
@@ -99,7 +100,7 @@ class Saver:
         self.thread.start()
 
     def then(self, work: Callable[[], object]) -> None:
-        """Do this in the background too, once the save that is under way is whole."""
+        """Run `work` in the background, once the current save is complete."""
 
         def run(before: threading.Thread | None) -> None:
             if before:
@@ -113,7 +114,7 @@ class Saver:
         self.thread.start()
 
     def add_file(self, step: int, name: str, data: bytes) -> None:
-        """Add to a checkpoint, once it is whole, what was not known when it was saved."""
+        """Add a file to a checkpoint once the checkpoint is complete, for data that came after the save."""
         file = self.folder.at(step) / name
 
         def write() -> None:
@@ -146,7 +147,7 @@ class Saver:
             if isinstance(value, OptimizerState):
                 for item in value.numbers().items():
                     trained += prefixed(number_prefix(entry), chunks_of(*item))
-        # Sharing out takes longer on more ranks, so it is done again only if some rank's chunks have changed.
+        # Dividing the chunks is slow on many ranks, so it is redone only if some rank's chunks have changed.
         if group.max_over_ranks((held := layout(trained)) != self.held)[0]:
             self.held, self.ours = held, {chunk.box for chunk in share_out(trained, group.rank, group.gather)}
         first = replicas.apart(weights, trained[len(weights) :]) if replicas else {}
@@ -178,7 +179,7 @@ class Saver:
             self.fail(error)
 
     def together(self, work: Callable[[], Any]) -> Any:
-        """This rank's result, or on every rank the first failure."""
+        """Return this rank's result of `work`. If `work` fails on any rank, all raise the first error."""
         result = failure = None
         try:
             result = work()
@@ -216,8 +217,8 @@ class Saver:
 def share_out(chunks: list[Chunk], rank: int, gather: Callable[[Any], list[Any]]) -> list[Chunk]:
     """The chunks that this rank writes. Ranks that hold the same ones divide them evenly.
 
-    The ranks exchange one hash for each kind of chunk, since all their lists would take seconds to gather on
-    hundreds of GPUs. A chunk that two ranks still both offer is written once: torch's planner sees to that.
+    The ranks exchange one hash for each kind of chunk, since gathering the full lists would take seconds on
+    hundreds of GPUs. If two ranks still offer the same chunk, torch's planner writes it only once.
     """
     kinds: dict[tuple[str, bool], list[Chunk]] = {}
     for chunk in chunks:  # a strategy may shard the optimizer and not the weights, and none shards a scalar

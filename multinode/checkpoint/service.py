@@ -40,10 +40,11 @@ class Checkpoints:
         minutes: float | None = None,
         replicas_differ: bool = False,
     ) -> None:
-        """They go to <run>/checkpoints. Only the newest `keep` stay, or all if that is 0.
+        """Checkpoints go to <run>/checkpoints. Only the newest `keep` stay, or all if `keep` is 0.
 
-        A save is due every `minutes`. By default, that follows from what the last save has cost. With
-        `replicas_differ`, ranks may have different weights on purpose, as under local SGD.
+        A save is due every `minutes`. By default, the interval follows from the cost of the last save, or is
+        30 minutes if `keep` is 0. With `replicas_differ`, ranks may have different weights on purpose, as
+        under local SGD.
         """
         if min(keep, minutes or 0) < 0:
             raise InputError(f"keep={keep}, minutes={minutes}: expected 0 or more")
@@ -53,12 +54,12 @@ class Checkpoints:
         parts = parts_of(job)
         self.group, self.phases, self.steps, self.saves = parts.group, parts.phases, parts.steps, parts.saves
         self.replicas_differ, self.own_script = replicas_differ, parts.own_script
-        self.outline: dict[str, Any] = {}  # of the state, as the script makes it before it restores
+        self.outline: dict[str, Any] = {}  # the state's structure before restore(), to warn of later changes
         self.saver: Saver | None = None
         self.searched = False
         self.found: int | None = None  # the step of the newest whole checkpoint from before this job
         self.last_saved: int | None = None  # the step that was restored, or whose save has begun
-        # Only in a user's own loop do we save each rank's generators and values. A Trainer saves them itself.
+        # Each rank's generators and values are saved only in a user's own loop. A Trainer saves its own.
         self.own_loop = False
         self.saved_rng: dict[str, Any] = {}  # the random generators, as they were at the last save
         self.final_rng: dict[int, dict[str, Any]] = {}  # by the step at which a loop has ended
@@ -66,7 +67,7 @@ class Checkpoints:
             self.steps.around_each(self.restore_rng, self.update_rng)
 
     def open(self) -> Saver:
-        """Lock the run folder, and see that it is the same one on every node. Later calls do nothing."""
+        """Lock the run folder, and check that every node sees it. Later calls do nothing."""
         if self.saver:
             return self.saver
         job, run, parts = self.job, self.folder.run, parts_of(self.job)
@@ -98,12 +99,12 @@ class Checkpoints:
 
     @property
     def due(self) -> bool:
-        """Whether it is time to save. It is the same on all ranks within a step."""
+        """Whether it is time to save. All ranks get the same answer within a step."""
         return self.steps.clock_asks_for_a_save()
 
     @property
     def newest_step(self) -> int:
-        """Of the newest whole checkpoint that has been found or saved so far, or 0."""
+        """The step of the newest whole checkpoint that has been found or saved so far, or 0."""
         return self.saves.newest.step if self.saves.newest else 0
 
     def latest(self) -> Path | None:
@@ -129,7 +130,8 @@ class Checkpoints:
             load.read_state(state, path, job, param_groups)
             self.note_restored(job.step)
             job.say(f"Resuming from step {job.step}.")
-            # Before a loop over job.steps(), the script may still draw a split from its own seed.
+            # The script may still draw a data split from its own seed before its loop. So generators that
+            # were saved in a loop over job.steps() are restored later, by restore_rng().
             if self.own_loop and (saved := rng_state.read(path)) and not saved["between_steps"]:
                 rng_state.restore(job, len(saved["ranks"]), saved["ranks"][job.rank % len(saved["ranks"])])
         else:
@@ -142,11 +144,11 @@ class Checkpoints:
             replicas.compare(self.group, weights, self.own_script)
 
     def note_restored(self, step: int) -> None:
-        """This step needs no save."""
+        """Record that `step` was restored, so that it is not saved again."""
         self.last_saved = step
 
     def reserve(self, state: Callable[[], State]) -> None:
-        """After one step, when the optimizer has its state, get the memory that a save copies into."""
+        """After one step, when the optimizer has its state, allocate the buffers that a save copies into."""
         second = self.job.step + 2
         self.steps.on_step(lambda step: self.open().reserve(state()) if step == second else None)
 
@@ -159,7 +161,7 @@ class Checkpoints:
 
     def update_rng(self, step: int) -> None:
         job = self.job
-        if job.stopping:  # a save after the loop must not have what an evaluation draws in between
+        if job.stopping:  # a save after the loop must not include the draws of a final evaluation
             self.final_rng = {step: generators.capture(job.device)}
         if step == self.last_saved and self.saved_rng:
             now = generators.capture(job.device)
@@ -211,7 +213,7 @@ class Checkpoints:
         job, partial = self.job, self.folder.partial(step)
         with self.saving(step, replicas.Replicas(self.group)) as (saver, _):
             with writing(partial):
-                job.once(lambda: shutil.rmtree(partial, ignore_errors=True))  # of a block that has raised
+                job.once(lambda: shutil.rmtree(partial, ignore_errors=True))  # left by a failed block
                 job.once(lambda: partial.mkdir(parents=True))
                 yield partial
                 for name, data in self.rng_files(step).items():
@@ -229,7 +231,7 @@ class Checkpoints:
                 saver = self.open()
             saver.begin()
             newest = self.find() if self.last_saved is None else self.last_saved
-            if newest is not None and step <= newest:  # pruning would take the new one for the oldest
+            if newest is not None and step <= newest:  # pruning would delete the new checkpoint as the oldest
                 raise InputError(
                     f"cannot save step {step}, since {self.folder.path} has step {newest} already. "
                     "Resume from that, or choose another run folder."

@@ -20,14 +20,15 @@ from multinode.errors import InputError
 
 State = dict[str, Any]
 
-# Classes that wrap a model, and the child that is the model. Any other may name it in `wrapped_child`.
+# Classes that wrap a model, and the child that is the model. Any other class may name its child in
+# `wrapped_child`.
 WRAPPERS = dict.fromkeys(["DistributedDataParallel", "DataParallel", "ShardedDataParallel"], "module")
 WRAPPERS |= {"AveragedModel": "module", "OptimizedModule": "_orig_mod"}
 WRAPPERS |= {"CheckpointWrapper": "_checkpoint_wrapped_module"}
 
 
 class Chunk(NamedTuple):
-    """A box of one tensor of the checkpoint."""
+    """A rectangular slice, or box, of one tensor in the checkpoint."""
 
     key: str
     shape: tuple[int, ...]  # of the whole tensor
@@ -36,7 +37,7 @@ class Chunk(NamedTuple):
 
     @property
     def box(self) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
-        """Equal on all ranks that hold it."""
+        """The chunk's identity, which is equal on all ranks that hold the same slice."""
         return self.key, self.offsets, tuple(self.tensor.shape)
 
 
@@ -54,7 +55,7 @@ class TrainedOnly(NamedTuple):
 
 
 class Sharded:
-    """An entry that is saved as chunks. Their keys follow the entry's name."""
+    """An entry that is saved as chunks. In the checkpoint, the entry's name prefixes their keys."""
 
     def chunks(self) -> list[Chunk]:
         raise NotImplementedError
@@ -75,7 +76,7 @@ class Weights(Sharded):
         """With `keep_names`, wrappers inside the model stay in the names."""
         self.parameters: dict[str, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}
-        self.tied: dict[str, str] = {}  # each other name of a shared weight, with its first
+        self.tied: dict[str, str] = {}  # maps each alias of a shared weight to its first name
         named = list(model.named_modules(remove_duplicate=False) if keep_names else plain_names(model))
         self.modules = dict(named)
         first: dict[Tensor, str] = {}
@@ -134,7 +135,7 @@ class OptimizerState(Sharded):
         return {name: weight for name, weight in self.parameters.items() if weight in ours}
 
     def elementwise_chunks(self, key: str, name: str, value: Tensor) -> list[Chunk]:
-        """For state that has one value for each of its holder's."""
+        """The chunks of a state tensor that has the shape of its parameter, such as Adam's exp_avg."""
         return chunks_of(key, value)
 
     def fields(self) -> Iterator[tuple[str, Tensor, str, Any]]:
@@ -169,7 +170,7 @@ class OptimizerState(Sharded):
                 self.optimizer.state[holders[name]][field] = number.item()
 
     def before_loading(self, saved: Mapping[str, Tensor]) -> None:
-        # torch makes blank state by a step with zero gradients, which would count as one of Adam's.
+        # Create the state by hand. torch would do it by a step with zero gradients, which Adam would count.
         fields: dict[str, dict[str, Tensor]] = {}
         for key, tensor in saved.items():
             name, _, field = key.rpartition(".")
@@ -230,7 +231,7 @@ def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
 
 
 def name_parameters(entry: str, optimizer: Optimizer, models: dict[str, Weights]) -> dict[str, Tensor]:
-    """By their names in the one module that has them all, or else with each module's entry in front."""
+    """Name an optimizer's parameters. If they span several modules, each name begins with its entry's."""
     wanted = {weight for group in optimizer.param_groups for weight in group["params"]}
     together = {f"{e}.{name}": w for e, model in models.items() for name, w in model.parameters.items()}
     for parameters in [*(model.parameters for model in models.values()), together]:
@@ -297,16 +298,16 @@ def prefixed(entry: str, chunks: list[Chunk]) -> list[Chunk]:
 
 
 def number_prefix(entry: str) -> str:
-    return "number" if entry == "optimizer" else f"number.{entry}"  # the first is format 1's
+    return "number" if entry == "optimizer" else f"number.{entry}"  # format 1 has only the plain "number"
 
 
 def own_copy(chunk: Chunk, rank: int, world_size: int) -> Chunk:
-    """What one rank saves for itself, of a box in which the ranks differ."""
+    """A chunk under a key of this rank's own, for values that differ between ranks."""
     return chunks_of(f"of_{world_size}_ranks.{rank}.{chunk.key}", chunk.tensor)[0]
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether it is neither trained nor sharded, as a buffer or a running sum."""
+    """Whether the value is a tensor that is neither trained nor sharded, such as a buffer."""
     return (
         isinstance(value, Tensor)
         and not isinstance(value, DTensor)
@@ -315,7 +316,7 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def outline(entries: Mapping[str, Sharded]) -> dict[str, Any]:
-    """What a resumed script must have made before it loads the state."""
+    """The parameters, buffers and parameter groups that a resumed script must create before it loads."""
     found: dict[str, Any] = {}
     for entry, value in entries.items():
         if isinstance(value, OptimizerState):

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from multinode.checkpoint.state import Chunk
 from multinode.errors import InputError
 
-# All that the pickle of a checkpoint's .metadata has any reason to name, besides torch's dtypes.
+# The only names that the pickle in a checkpoint's .metadata needs. Any other name is refused.
 HARMLESS = {
     "torch.distributed.checkpoint.metadata": {
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
@@ -56,7 +56,7 @@ def box(chunk: Chunk) -> dcp.ChunkStorageMetadata:
 
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("pathlib"):  # where it was saved; Python 3.13 has moved the class
+        if module.startswith("pathlib"):  # the path at which it was saved; Python 3.13 moved the class
             return PurePath
         if name not in HARMLESS.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
