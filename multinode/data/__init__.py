@@ -1,4 +1,4 @@
-"""The order of the samples, and batches that give one curve on any number of ranks."""
+"""The order of the samples, and batches that give the same loss curve on any number of ranks."""
 
 from multinode.data.batches import Batch, Batches, StepBatches, seed_everything
 from multinode.data.mixture import Mixture

@@ -27,13 +27,13 @@ T = TypeVar("T")
 
 class Batch(NamedTuple):
     data: Any  # what collate() made, on the device
-    # In training, its token count divided by the mean count of the step's batches, so 1 if all are alike.
-    # In validation, its tokens, so 0 for padding.
+    # In training, the batch's token count divided by the mean over the step's batches, so 1 if all are equal.
+    # In validation, the batch's token count, so 0 for padding.
     weight: float
-    last: bool = True  # of its step
+    last: bool = True  # whether this is the last batch of its step
 
     def pin_memory(self) -> "Batch":
-        """The DataLoader calls this. Its own way skips dataclasses, and strips a tuple's attributes."""
+        """The DataLoader calls this. Its default skips dataclasses, and strips a tuple's attributes."""
         return self._replace(data=pinned(self.data))
 
 
@@ -57,7 +57,7 @@ def seed_everything(*numbers: int) -> int:
 
 
 class Batches:
-    """`count` gives the number of tokens that a batch's loss is averaged over, or None if it is samples."""
+    """`count` gives the number of tokens that a batch's loss is averaged over, or None to count samples."""
 
     def __init__(
         self,
@@ -87,14 +87,14 @@ class Batches:
         )
         # Trying one sample also shows a mistake in the dataset or in collate() before anything is written.
         self.count = count if count and self.read(lambda: count(collate([dataset[0]])) is not None) else None
-        # Ranks with equal numbers here draw the same dropout.
+        # Ranks with the same dropout_rank draw the same dropout.
         self.dropout_rank = self.sampler.rank if dropout_rank is None else dropout_rank
 
     def read(self, work: Callable[[], T]) -> T:
-        """Run what reads samples. If there are workers, this process must never read one itself.
+        """Run `work`, which reads samples, in a worker if this loader has any.
 
-        A dataset may open a file at its first sample. Opened here, that file and its position would be
-        shared by all the workers that are forked later.
+        A dataset may open a file at its first sample. Opened in this process, that file and its position
+        would be shared by all the workers that are forked later.
         """
         return in_worker(work) if self.workers else work()
 
@@ -142,7 +142,10 @@ class Batches:
         self.phases.count_loading(time.perf_counter() - started)
 
     def each_once(self, limit: int = 0) -> Iterator[Batch]:
-        """Each sample once, or `limit` evenly spread ones. A sharded model needs every rank in every pass."""
+        """Yield each sample once, or `limit` evenly spread ones.
+
+        Ranks that run out get padding, since a sharded model needs every rank in every forward pass.
+        """
         indices = evenly_spread(len(self.dataset), limit)
 
         def make(number: int) -> Batch:
@@ -200,7 +203,7 @@ class Batches:
 
     @functools.cached_property
     def filler(self) -> Any:
-        """Takes the place of a batch with nothing to count, whose mean would be NaN. Its weight is 0."""
+        """A stand-in, with weight 0, for a batch that has nothing to count and so would give a NaN loss."""
         return self.read(self.first_that_counts)
 
     def first_that_counts(self) -> Any:
@@ -224,7 +227,7 @@ class Batches:
         for number, batch in zip(numbers, batches, strict=False):
             if isinstance(batch, InputError):
                 raise batch
-            if number == numbers[-1]:  # Lightning never asks past the end, which is what ends the workers
+            if number == numbers[-1]:  # exhausting the loader stops its workers, and Lightning would not
                 next(batches, None)
             yield batch
 
@@ -252,7 +255,7 @@ def in_worker(work: Callable[[], T]) -> T:
         collate_fn=lambda result: result,
         num_workers=1,
         multiprocessing_context="fork",
-        generator=torch.Generator().manual_seed(0),  # or the loader would draw from the script's
+        generator=torch.Generator().manual_seed(0),  # so as not to draw from the global generator
     )
     if isinstance(result, InputError):
         raise result
@@ -268,7 +271,7 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         try:
             return self.make(index)
-        except InputError as error:  # raised in a worker, it would arrive wrapped in a traceback
+        except InputError as error:  # an error that a worker raises would arrive wrapped in a traceback
             return error
 
 
@@ -288,7 +291,7 @@ def pinned(data: Any) -> Any:
 def map_members(function: Callable[[Any], Any], data: Any) -> Any:
     """A copy of a container or a dataclass, with the function applied to its items and its attributes.
 
-    It may be of a user's class, whose constructor takes anything, so the copy is made without calling that.
+    A user's class may have any constructor, so the copy is made without calling the constructor.
     """
     names = set(getattr(data, "__dict__", ()))
     if isinstance(data, dict | list):
@@ -308,6 +311,6 @@ def map_members(function: Callable[[Any], Any], data: Any) -> Any:
         made = {key: function(item) for key, item in data.items()}
     else:
         return data
-    for name in names:  # the class may be frozen, which the plain setattr() obeys
+    for name in names:  # the class may be frozen, and then plain setattr() would raise
         object.__setattr__(made, name, function(getattr(data, name)))
     return made

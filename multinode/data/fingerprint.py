@@ -1,4 +1,4 @@
-"""Recognise a run's data again, in a few seconds however large they are."""
+"""Fingerprint data of any size in a few seconds, so that a resumed job can detect changes."""
 
 import dataclasses
 import itertools
@@ -17,13 +17,13 @@ import torch
 from multinode.data.batches import seed_everything
 from multinode.data.sampler import evenly_spread, sample_at
 
-LEAST_SAMPLES, MOST_SAMPLES, SECONDS = 8, 512, 1.0  # of each dataset
+LEAST_SAMPLES, MOST_SAMPLES, SECONDS = 8, 512, 1.0  # limits for each dataset
 MOST_FILES, MOST_BYTES, PIECES = 256, 2**26, 16  # a file that is larger than its share is read in pieces
-MOST_PARTS = 16  # a longer list is one part, such as a sample's tokens
+MOST_PARTS = 16  # a longer list, such as a sample's tokens, counts as one part
 TOLERANCE = 1e-4  # two kinds of CPU may round the same resized image differently
 
 # For each part of a sample, such as its image and its label: a checksum of all that is exact, and a weighted
-# sum and the norm of its floats. It is None for a part that is drawn anew each time.
+# sum and the norm of its floats. A part that is random has None.
 Summary = list[list[float] | None]
 
 
@@ -42,7 +42,7 @@ def of_files(files: Sequence[Path]) -> int:
 
 
 def of_dataset(dataset: Any) -> list[Summary]:
-    """Of as many samples as there is time for. They come in a fixed order, so two lists begin alike."""
+    """Summarize as many samples as time allows. The order is fixed, so two lists can be compared."""
     summaries: list[Summary] = []
     deadline = time.monotonic() + SECONDS
     for position in range(min(MOST_SAMPLES, len(dataset))):
@@ -58,19 +58,19 @@ def of_dataset(dataset: Any) -> list[Summary]:
 
 def of_stream(peek: Callable[[], list[Any]]) -> list[Summary]:
     summaries = list(map(what_agrees, map(summarize, peek()), map(summarize, peek())))
-    # If any part differs, the stream may shuffle with a generator of its own, and the others agree by chance.
+    # If any part differs, the stream may shuffle with a generator of its own, so a match is mere chance.
     return [] if any(None in summary for summary in summaries) else summaries
 
 
 def what_agrees(one: Summary, again: Summary) -> Summary:
-    """An augmentation may have a generator of its own, which we cannot seed."""
+    """Keep the parts that two readings agree on. An augmentation may use a generator that we cannot seed."""
     if len(one) != len(again):
         return [None] * MOST_PARTS
     return [part if is_close(part, other) else None for part, other in zip(one, again, strict=True)]
 
 
 def count_changed(old: list[Summary], new: list[Summary]) -> tuple[int, int]:
-    """How many samples differ, and how many were compared. A part that is random in any counts in none."""
+    """How many samples differ, and how many were compared. A part that is ever random is ignored."""
     random = {place for summary in old + new for place, part in enumerate(summary) if part is None}
 
     def differ(one: Summary, other: Summary) -> bool:
@@ -114,12 +114,12 @@ def children(value: Any) -> Iterable[Any] | None:
 
 
 def leaves(value: Any, depth: int) -> Iterator[np.ndarray | bytes]:
-    """Objects of other kinds count for nothing, since their text may differ from one process to the next."""
+    """Yield the arrays and bytes in a value. Other objects are ignored, as their repr may vary by process."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
         value = (value.float() if value.is_floating_point() else value).numpy(force=True)
     if isinstance(value, bytes):
         yield value
-    elif isinstance(value, str):  # of a path only the name counts, since a job may copy its data to a node
+    elif isinstance(value, str):  # only a path's file name counts, since a job may copy its data to a node
         yield (os.path.basename(value) if re.fullmatch(r"(file:)?/\S+", value) else value).encode(
             errors="replace"
         )

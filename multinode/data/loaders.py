@@ -1,4 +1,4 @@
-"""A place in the training loaders of Epochs or of Lightning: save it, find it again, and check that."""
+"""Save, restore and verify the position in the training loaders of Epochs or Lightning."""
 
 import collections
 import contextlib
@@ -17,8 +17,8 @@ from multinode.data.reader import Reader, has_indices
 from multinode.data.replay import Replay
 from multinode.errors import InputError
 
-# Only reading its batches again brings a worker's generators to where they were. For late steps of a long
-# epoch that could take a job's whole time, so after this many seconds the batches are skipped unread.
+# A worker's generators can be restored only by reading its batches again. Late in a long epoch, that could
+# take the whole job, so after this many seconds the batches are skipped without being read.
 REPLAY_SECONDS = 120
 MOMENTS = ("opens", "first batch", "read ahead", "now")
 WARNINGS = {
@@ -49,12 +49,12 @@ class Place:
         self.readers: list[Reader] = []
 
     def follow(self, loaders: list[Any]) -> list[Reader]:
-        """What the caller iterates over in place of these loaders."""
+        """Wrap each loader in a Reader, which the caller iterates over in place of the loader."""
         self.readers = [Reader(one, self.orders[n], self.reads_ahead) for n, one in enumerate(loaders)]
         return self.readers
 
     def sizes(self, batches: float) -> dict[str, Any]:
-        """Only a DistributedSampler takes the samples in the same order on any number of ranks."""
+        """Only a DistributedSampler gets a global batch, as its order is the same on any world size."""
         sampler, size = (getattr(self.readers[0].loader, name, None) for name in ("sampler", "batch_size"))
         known = len(self.readers) == 1 and size and isinstance(sampler, DistributedSampler)
         global_batch = sampler.num_replicas * size if known else None  # type: ignore[union-attr]
@@ -64,7 +64,7 @@ class Place:
         return {"sizes": self.sizes(batches), "loaders": [reader.state_dict() for reader in self.readers]}
 
     def adapt(self, saved: dict[str, Any]) -> None:
-        """Make what was saved fit this job's ranks and data. Call this first."""
+        """Adapt the saved state to this job's ranks and data. Call this before resuming()."""
         ranks = saved["sizes"]["ranks"]
         other_ranks = ranks != self.job.world_size
         if len(saved["loaders"]) != len(self.readers):
@@ -90,7 +90,7 @@ class Place:
     def same_share(
         self, trained: int, old: dict[str, Any], new: dict[str, Any], accumulation: int = 1
     ) -> int:
-        """How many batches make the same share of the epoch now."""
+        """Convert `trained` batches at the `old` sizes to the same share of an epoch at the `new` ones."""
         if same_order := bool(old["global batch"] and new["global batch"]):
             place = Fraction(trained * old["global batch"], new["global batch"])
         elif math.inf not in (old["batches"], new["batches"]):
@@ -115,7 +115,7 @@ class Place:
         for reader, own in pairs:
             if count is not None:  # a shorter loader may have begun again
                 own["count"] = count and (count - 1) % (reader.length() or count) + 1
-                own["order"] = own["batch"] = None  # these checksums are of another place
+                own["order"] = own["batch"] = None  # these checksums belong to the old position
             if "state" in own or (epoch_is_over and not has_indices(reader.loader)):
                 own |= {"count": 0, "batch": None}
         # The generators of persistent workers have run on through all earlier epochs.
@@ -139,7 +139,7 @@ class Place:
                 reader.finish_resuming(own)
 
     def replay(self, pairs: list[tuple[Reader, dict[str, Any]]], read: list[dict[str, Any]]) -> bool:
-        """Open the loaders, and pass the trained batches. Those in `read` are not skipped by index."""
+        """Open the loaders and pass the trained batches. Those in `read` load them, and skip no indices."""
         self.job.mark("loading data", slow=True)
         opened = [reader.reopen(own, skip=not any(own is one for one in read)) for reader, own in pairs]
         for batches, count in opened:  # a sampler may draw its order only when the first batch is read

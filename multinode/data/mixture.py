@@ -20,12 +20,13 @@ class Mixture(ConcatDataset[Any]):
         super().__init__(datasets)
         shares = [Fraction(weight / sum(weights)).limit_denominator(LONGEST_ROUND) for weight in weights]
         length = min(LONGEST_ROUND, lcm(*(share.denominator for share in shares)))
-        self.turns = [round(share * length) for share in shares]  # of each source, in a round
+        # How many samples each source gives in a round.
+        self.turns = [round(share * length) for share in shares]
         if len(weights) != len(datasets) or min(self.turns) < 1:
             raise InputError(
                 f"each source needs a weight of at least 1/{LONGEST_ROUND:,} of all, not {weights}"
             )
-        # Spread evenly, so that every batch has nearly the asked shares.
+        # Spread each source's turns evenly, so that every batch has nearly the requested shares.
         spread = (
             ((n + 0.5) / turns, source, n) for source, turns in enumerate(self.turns) for n in range(turns)
         )

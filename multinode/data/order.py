@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from multinode.checkpoint import packing
 from multinode.cluster.job import Job
 
-SOME = 4096  # so many elements of a tensor are enough to tell samples or batches apart
+SOME = 4096  # this many elements of a tensor are enough to tell samples or batches apart
 ABSENT = ("absent", None, None)  # for an attribute that a sampler gets only later
 
 
@@ -24,8 +24,9 @@ class Order:
         self.changed: set[str] = set()  # paths, such as "loader.sampler.epoch"
         self.last: dict[str, tuple[int, Any]] = {}  # by path, the checksum and the copy of the last capture
         self.samplers: dict[str, Any] = {}  # at the last capture
-        self.probes: dict[str, list[Any]] = {}  # a few of each list of samples
-        self.sums: dict[str, dict[int, tuple[int, Any]]] = {}  # of each shuffled list, by the samples' ids
+        # By path, a few items of each list of samples, to detect a shuffle.
+        self.probes: dict[str, list[Any]] = {}
+        self.sums: dict[str, dict[int, tuple[int, Any]]] = {}  # each shuffled list's checksums, by sample id
 
     def capture(self, loader: Any, with_lists: bool = False) -> dict[str, Any]:
         """`with_lists` also copies the lists that have not been shuffled so far."""
@@ -36,11 +37,11 @@ class Order:
                 continue
             try:
                 packed = packing.pack(self.checksums(path, value) if holds_samples else value)
-            except TypeError:  # if this decides the order, the checksum of the indices will tell
+            except TypeError:  # if this value decides the order, the checksum of the indices will show that
                 continue
             checksum, owner = packing.checksum(packed), path.rpartition(".")[0]
             if type(value) in packing.SCALARS and self.samplers.get(owner) is not samplers[owner]:
-                self.changed.discard(path)  # the script has just made this sampler, and so this is a setting
+                self.changed.discard(path)  # on a newly made sampler, a scalar is a setting and not state
             elif checksum != self.last.get(path, [None])[0] and (path in self.last or owner in self.samplers):
                 self.changed.add(path)
             if checksum != self.last.get(path, [None])[0]:  # otherwise one copy serves several captures
@@ -50,12 +51,12 @@ class Order:
         return captured
 
     def changes(self, captured: dict[str, Any]) -> dict[str, Any]:
-        """What a checkpoint needs of an earlier capture."""
+        """The values of an earlier capture that training changes. A checkpoint needs only these."""
         found = {path: captured.get(path, ABSENT) for path in self.changed}
         return {p: packing.pack(self.checksums(p, v)) if isinstance(v, list) else v for p, v in found.items()}
 
     def is_shuffled(self, path: str, samples: list[Any]) -> bool:
-        """Whether some of them have changed places. In a cache, None gives way but nothing moves."""
+        """Whether some samples have moved. A cache that replaces None with samples does not count."""
         probe = samples[:: 1 + len(samples) // 64]
         before, self.probes[path] = self.probes.get(path, probe), probe
         pairs = zip(before, probe, strict=False)
@@ -65,7 +66,7 @@ class Order:
         return path in self.changed
 
     def checksums(self, path: str, samples: list[Any]) -> list[int]:
-        """They stand for the samples, which a checkpoint must not hold."""
+        """A checksum for each sample. The checkpoint stores these in place of the samples themselves."""
         old = self.sums.get(path, {})
         self.sums[path] = {id(one): old.get(id(one)) or (packing.checksum(one, SOME), one) for one in samples}
         return [self.sums[path][id(sample)][0] for sample in samples]
@@ -90,7 +91,7 @@ class Order:
                 setattr(self.samplers[owner], name, value)
 
     def still_valid(self, loader: Any, saved: dict[str, Any]) -> dict[str, Any]:
-        """On other ranks or data, leave out what differs between the ranks, or has another length now."""
+        """For a new world size or new data, drop saved values that differ by rank or have a new length."""
         present = self.capture(loader)
         everyones = self.job.gather({path: packing.checksum(packed) for path, packed in present.items()})
 
@@ -120,7 +121,7 @@ def samplers_of(loader: Any) -> dict[str, Any]:
 def parts(loader: Any) -> Iterator[tuple[str, Any, bool]]:
     """Each value that may decide the order, with its path, and whether it is a list of samples."""
     data = dataset = loader.dataset if isinstance(loader, DataLoader) else loader
-    most = max(2**20, 2 * length_of(data))  # more numbers than that are data
+    most = max(2**20, 2 * length_of(data))  # a value with more numbers than this is taken to be data
     path, lists = "data", {"data": data}
     while isinstance(loader, DataLoader) and hasattr(dataset, "__dict__") and path.count(".") < 6:
         for name, value in vars(dataset).items():  # such as a Subset's indices
@@ -154,7 +155,7 @@ def length_of(data: Any) -> int:
 
 
 def count_numbers(value: Any, floats: bool = False) -> float:
-    """Judging by its first items. It is infinite for what holds anything but integers or generators."""
+    """Estimate how many numbers a value holds from its first item. Infinity means it holds other things."""
     if isinstance(value, np.ndarray | np.generic | Tensor):
         return math.prod(value.shape) if floats or "int" in str(value.dtype) else math.inf
     if isinstance(value, list | tuple | set | deque | dict):

@@ -1,7 +1,7 @@
-"""Follow someone else's loader through an epoch, and open it again. This file uses private names of torch.
+"""Track a user's loader through an epoch, and reopen it on resuming. This uses torch's private names.
 
 An epoch's order and its workers' seeds are drawn when the loader is opened, and at its first batch. So the
-generators and the samplers are noted at those moments, and a resumed job opens the loader with the same ones.
+generators and the samplers are recorded at those moments, and a resumed job restores them at the same ones.
 """
 
 import array
@@ -25,12 +25,12 @@ from multinode.data.order import SOME, Order, length_of
 
 
 class Reader:
-    """Stands for one loader, and notes what it takes to open it again as it was last opened."""
+    """Wraps one loader, and records what is needed to open it again in the same state."""
 
     def __init__(self, loader: Any, order: Order, reads_ahead: Callable[[], bool]) -> None:
         self.loader, self.order, self.reads_ahead = loader, order, reads_ahead
         self.noted: dict[str, Any] = {}
-        self.count = 0  # of the batches that were fetched or skipped
+        self.count = 0  # how many batches were fetched or skipped
         self.indices = Indices(None)
         self.to_repeat: dict[str, Any] = {}  # the moments that a resumed job has yet to reach
         self.reopened: Iterator[Any] | None = None
@@ -72,7 +72,7 @@ class Reader:
     def reach(self, moment: str) -> None:
         self.restore(self.to_repeat.pop(moment, {}))
         self.noted[moment] = {"generators": self.generators()}
-        if moment != "read ahead":  # that one comes at every batch
+        if moment != "read ahead":  # "read ahead" comes at every batch, too often to capture the order
             self.noted[moment]["order"] = self.order.capture(self.loader, with_lists=moment == "opens")
 
     def generators(self) -> dict[Any, Any]:
@@ -100,7 +100,7 @@ class Reader:
         return state | {"samples": self.samples(), "drawn": len(self.indices.sums)}
 
     def prepare(self, saved: dict[str, Any], running: bool) -> None:
-        """Starting persistent workers draws a number, which later epochs do not."""
+        """Load the loader's state, or start persistent workers early, since their start draws a number."""
         if "state" in saved:
             self.loader.load_state_dict(copy.deepcopy(saved["state"]))
         elif getattr(self.loader, "persistent_workers", False):
@@ -118,7 +118,7 @@ class Reader:
         return self.reopened, count - self.indices.skipped
 
     def problem(self, saved: dict[str, Any]) -> str | None:
-        """What shows that the loader, once it has passed the trained batches, is not where it was."""
+        """Once the trained batches are passed, name any check that shows the loader is out of place."""
         if "state" in saved and not has_state(getattr(self.loader, "sampler", None)):
             # Loading its state may have started a sampler that counts its epochs once more.
             present = self.order.capture(self.loader)
@@ -127,19 +127,21 @@ class Reader:
             if any(present.get(path, now[path]) not in (opens.get(path), now[path]) for path in counts):
                 return "order"
         if saved.get("order") and saved["order"] != self.indices.checksum(saved["count"]):
-            # If it draws every batch from the global generators, as training does, it goes on where it was.
+            # A sampler that draws each batch from the global generators shares them with training, so a
+            # replay cannot repeat its order. That deserves only a warning.
             return "order" if len(self.indices.global_draws) > 1 else "sampler"
         differs = saved.get("batch") and saved["batch"] != self.noted.get("batch", saved["batch"])
         return "batch" if differs and not saved["running"] else None
 
     def finish_resuming(self, saved: dict[str, Any]) -> None:
-        # Another number of workers has drawn another number of indices ahead, and keeps the sampler as it is.
+        # A different number of workers prefetches a different number of indices. The sampler then keeps its
+        # present state.
         as_far = saved.get("drawn") == len(self.indices.sums) and "state" not in saved
         self.restore(saved.get("now", {}) | ({} if as_far else {"order": {}}))
         self.to_repeat = {}
 
     def go_on_after(self, saved: dict[str, Any]) -> None:
-        """For an epoch that has begun since. Only what reading the last one has changed is put back."""
+        """Prepare for the epoch after the saved one, by restoring what reading the saved epoch changed."""
         self.prepare(saved, running=True)
         now, opens = saved["now"], saved.get("opens", {}).get("order", {})
         order = {p: one for p, one in now.get("order", {}).items() if checksum(one) != checksum(opens.get(p))}
@@ -153,9 +155,9 @@ class Indices:
     def __init__(self, sampler: Any, trained: int = 0, skip: bool = False) -> None:
         """With `skip`, it leaves out the `trained` batches, except for the first."""
         self.sampler, self.trained, self.skip = sampler, trained, skip
-        self.skipped = 0  # stays 0 if the loader, being of another class, does not ask for its indices
-        self.sums = array.array("q")  # each of all batches up to that one
-        self.global_draws: set[int] = set()  # the generators after the first and the last trained batch
+        self.skipped = 0  # stays 0 if a subclass of DataLoader never asks for the indices
+        self.sums = array.array("q")  # entry n is the checksum of batches 0 to n
+        self.global_draws: set[int] = set()  # generator checksums at the first and last trained batch
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("sampler"), name)
@@ -187,7 +189,7 @@ class Indices:
         return batch
 
     def checksum(self, count: int) -> int:
-        """Of the first `count` batches, or 0 if that is not known."""
+        """The checksum of the first `count` batches, or 0 if it is not known."""
         return self.sums[count - 1] if 0 < count <= len(self.sums) else 0
 
 

@@ -1,4 +1,4 @@
-"""A resumed job reads its data again to find its place. Meanwhile it trains nothing, and holds signals."""
+"""A resumed job reads its data again to find its place. Meanwhile it cannot train or save."""
 
 import math
 import time
@@ -13,7 +13,7 @@ AFTER_SIGNAL = 10  # seconds in which a short replay may still end; Slurm kills 
 
 
 class Replay:
-    """For Epochs, Lightning and streams. All ranks make each call together, and all take the same way."""
+    """For Epochs, Lightning and streams. All ranks make each call together, and get the same outcome."""
 
     def __init__(self, job: Job, count: int, seconds_left: Callable[[], float]) -> None:
         """This rank has `count` batches to read. `seconds_left` tells the time until the job's limit."""
@@ -21,10 +21,10 @@ class Replay:
         self.seconds_left = seconds_left
 
     def read(self, batches: Iterator[Any], seconds: float | None = None) -> bool:
-        """Whether all ranks got done.
+        """Read this rank's batches, and return whether all ranks finished.
 
-        A caller that has another way to go on gives the `seconds` that this may take. It gets half of the
-        job's remaining time at most. For any other caller, a signal ends the job.
+        A caller that has a fallback passes the `seconds` that reading may take, which are capped at half of
+        the job's remaining time. Without a fallback, a signal ends the job.
         """
         job = self.job
         can_give_up = all(job.gather(seconds is not None))
@@ -49,7 +49,7 @@ class Replay:
             # Once a tenth of the time has gone, a replay that is too slow gives up, and wastes no more.
             if now - began > seconds * max(0.1, number / self.count) or now - signalled >= AFTER_SIGNAL:
                 return False
-            self.job.mark("loading data", slow=True)  # progress, so that the watchdog waits for any length
+            self.job.mark("loading data", slow=True)  # report progress, so the watchdog allows a long replay
             next(batches, None)
         return True
 

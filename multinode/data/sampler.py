@@ -12,7 +12,7 @@ from multinode.errors import InputError
 class StepSampler:
     """A DataLoader's batch_sampler, for this rank's batches of the steps after `done`. It never ends.
 
-    `share` is this rank's place among those that get different data, and their number.
+    `share` is the data-parallel rank and world size, if those differ from the job's.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ def sample_at(position: int, size: int, seed: int) -> int:
             mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 % 2**64
             left, right = right, left ^ (mixed >> 64 - bits)
         index = left << bits | right
-        if index < size:  # any other value goes round again, which keeps it a permutation
+        if index < size:  # a larger value is permuted again (cycle walking)
             return index
 
 

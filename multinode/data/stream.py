@@ -39,7 +39,7 @@ class Stream(Batches):
         job.mark("opening the stream", slow=True)
         first = self.peek(workers=2)
         splits_by_worker = len(first) > 1 and fingerprint(first[0::2]) != fingerprint(first[1::2])
-        # Left alone, a stream that does not split itself would give every rank the same samples.
+        # Without our help, a stream that does not split itself would give every rank the same samples.
         data_ranks, everyones = zip(*job.gather((rank, fingerprint(first))), strict=True)
         if len(set(zip(data_ranks, everyones, strict=True))) > ranks:
             raise InputError(
@@ -50,26 +50,26 @@ class Stream(Batches):
         if self.shared and isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
             split = need("datasets.distributed", "this stream").split_dataset_by_node
             self.stream, self.shared = split(dataset, rank, ranks), False
-        # These few samples stand in for the dataset where padding is made. A rank may have none of its own.
+        # Batches makes padding from these few samples. They come from one rank, since another may have none.
         if not any(everyones):
             raise InputError("the stream is empty")
         giver = next(rank for rank, found in enumerate(everyones) if found)
         samples = job.gather(first if job.rank == giver else [])[giver]
         super().__init__(job, samples, **options)
-        # A worker has random generators of its own, which a resumed run can replay.
+        # Always use a worker, since it has random generators of its own, which a resumed run can replay.
         workers = max(1, self.workers) if splits_by_worker else 1
         self.place: dict[str, Any] = {"epoch": 0, "workers": workers, "loader": {}, "ended": False}
         self.place["batch_size"] = self.sampler.batch_size
 
     def peek(self, workers: int) -> list[Any]:
-        """The first samples, from workers that all have one seed, in turns."""
+        """The stream's first samples, taken in turn from workers that all have the same seed."""
         seed = functools.partial(seed_worker, (self.seed,), by_worker=False)
         options: dict[str, Any] = {"worker_init_fn": seed, "multiprocessing_context": "fork"}
         loader = DataLoader(self.stream, None, num_workers=workers, collate_fn=lambda one: one, **options)
         return list(itertools.islice(loader, PEEK * workers))
 
     def indices_of(self, step: int) -> None:
-        """A stream's samples have no numbers."""
+        """Return None, since a stream's samples have no indices."""
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the step that was handed out last. The loader itself is one step further."""
@@ -101,7 +101,7 @@ class Stream(Batches):
         return loader, iter(loader)
 
     def resume(self, place: dict[str, Any]) -> tuple[Any, Iterator[Batch], dict[str, Any]]:
-        """Open the stream at a saved place. All ranks call this together, and all take the same way."""
+        """Open the stream at a saved place. All ranks call this together, and take the same branch."""
         job, saved = self.job, place["loader"]
         has_state = not saved or stream_libraries.has_streams_state(saved)
         buffered = sum(buffer.buffer_size for buffer in stream_libraries.shuffle_buffers(self.stream))
@@ -110,7 +110,7 @@ class Stream(Batches):
         if not replay.most:
             return *self.open(place), place
 
-        if not place.get("lost_buffer"):  # after that, reading the epoch again would lead to another place
+        if not place.get("lost_buffer"):  # once a buffer is lost, a replay would end at a different position
             loader, batches = self.open(place | {"loader": {}} if count else place)
             if replay.read(itertools.chain(batches, ended_early(count)), math.inf if has_state else None):
                 return loader, batches, place
@@ -159,7 +159,7 @@ class Stream(Batches):
         ranks, whole = self.sampler.ranks, self.shared or self.sampler.ranks == 1
         count = limit or MOST_VALIDATED + 1
 
-        def read() -> io.BytesIO:  # in one piece, since a worker sends each tensor as an open file
+        def read() -> io.BytesIO:  # one buffer, since a worker sends each tensor as a file descriptor
             seed_everything(self.seed)
             first = list(itertools.islice(self.stream, count if whole else -(-count // ranks)))
             torch.save(first, saved := io.BytesIO())
@@ -194,7 +194,7 @@ def seed_worker(numbers: tuple[int, ...], worker: int, by_worker: bool = True) -
 
 
 def fingerprint(samples: list[Any]) -> str | None:
-    """Equal for equal samples, in whichever process they were made."""
+    """A hash of the samples that is the same in every process."""
     digest = hashlib.sha256()
     for leaf in tree_flatten(samples)[0]:
         leaf = leaf.double().numpy() if isinstance(leaf, torch.Tensor) else leaf

@@ -17,7 +17,7 @@ from multinode.errors import InputError, need
 def stateful_loader_class() -> Any:
     found = need("torchdata.stateful_dataloader", "an IterableDataset").StatefulDataLoader
     if importlib.metadata.version("torchdata").startswith("0.11."):
-        vars(torch)["set_vital"] = lambda *_: None  # that version calls this, which torch has deprecated
+        vars(torch)["set_vital"] = lambda *_: None  # torchdata 0.11 calls this deprecated function
     return found
 
 
@@ -39,7 +39,7 @@ def library_of(part: Any) -> str:
 
 
 def shuffle_buffers(stream: Any) -> list[Any]:
-    """Those of `datasets`, whose state_dict() leaves out the samples that they hold."""
+    """The shuffle buffers of `datasets` in a stream. Their state_dict() omits the samples that they hold."""
     return [part for part in parts_of(stream) if type(part).__name__ == "BufferShuffledExamplesIterable"]
 
 
@@ -58,7 +58,7 @@ def make_repeatable(stream: Any) -> None:
 
 
 def mend_webdataset(part: Any) -> None:
-    """Have it draw from Python's generator, which each loader worker seeds from the seed and the epoch."""
+    """Make WebDataset draw from Python's generator, which each worker seeds from the seed and the epoch."""
     if hasattr(part, "pipeline"):
         # This check fails in a worker or a rank that gets no shard. Stream notices if all are empty.
         part.pipeline = [stage for stage in part.pipeline if getattr(stage, "__name__", "") != "check_empty"]
@@ -71,7 +71,7 @@ def mend_webdataset(part: Any) -> None:
 
 
 def batches_read(state: dict[str, Any]) -> int:
-    """From the state of a StatefulDataLoader that has workers."""
+    """How many batches a StatefulDataLoader with workers has yielded, according to its state."""
     return int(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
 
 
