@@ -1,4 +1,4 @@
-"""What training changes on a module or a callback, and no state_dict() has.
+"""Save the attributes that training changes on a module or a callback, and that no state_dict() holds.
 
 Examples are a list of outputs for the epoch's end, a running mean, the sums of torchmetrics, and which layers
 are frozen. Attributes that training has left alone are not saved, so a resumed script may change them.
@@ -35,9 +35,9 @@ NO_HELPERS += (L.Trainer, L.Callback, L.LightningDataModule, Logger)  # type: ig
 class Attributes:
     def __init__(self, trainer: L.Trainer) -> None:
         self.trainer = trainer
-        self.initial: dict[tuple[str, str], Any] = {}  # as a resumed job will have them, before it restores
+        self.initial: dict[tuple[str, str], Any] = {}  # the stamps that a resumed job has before it restores
         self.at_epoch_start: dict[tuple[str, str], Any] = {}
-        self.identities: dict[tuple[str, str], int] = {}  # of the initial values
+        self.identities: dict[tuple[str, str], int] = {}  # the id() of each initial value
 
     def stamps(self, of: Callable[[Any], Any] | None = None) -> dict[tuple[str, str], Any]:
         return {
@@ -50,7 +50,7 @@ class Attributes:
         self.initial = self.stamps()
 
     def after_sanity_check(self) -> None:
-        """A resumed job makes no sanity check, so what that has changed must be saved too."""
+        """A resumed job skips the sanity check, so whatever the check changed must be saved too."""
         now, before = self.stamps(), self.initial
         self.initial = {key: () for key in now if now[key] != before.get(key, ())}
 
@@ -63,9 +63,9 @@ class Attributes:
     def state_dict(self) -> dict[str, Any]:
         """The changed values, and the names of those that a checkpoint cannot hold."""
         values = {}
-        replaced = []  # by another object, so that a resumed job must leave the initial one as it is
+        replaced = []  # attributes that now refer to a new object; a resume must not modify the initial one
         lost: list[str] = []
-        collected: list[str] = []  # those of them that this epoch's steps have changed
+        collected: list[str] = []  # the lost attributes that this epoch's steps have changed
         for label, owner in owners(self.trainer):
             packed, whole = {}, True
             for name, value in attributes_of(owner).items():
@@ -100,7 +100,7 @@ class Attributes:
             assign = setattr if isinstance(owner, nn.Module) else object.__setattr__
             for name, present in packing.fields(owner).items():
                 is_filled = name in state["values"].get(label, {}) or f"{label}.{name}" in state["values"]
-                # The script may have another name for the initial value, as when it was the first of a list.
+                # Fill a copy, since the script may still refer to the initial object elsewhere.
                 if is_filled and (label, name) in replaced and not isinstance(present, Tensor):
                     assign(owner, name, copy.copy(present))
             for name, packed in state["values"].get(label, {}).items():
@@ -113,7 +113,7 @@ class Attributes:
 
 
 def pack(value: Any, is_filled: bool) -> Any:
-    """If a resumed job has the dictionary too, that `is_filled` in place, and may be of any class."""
+    """`is_filled` means that a resume fills the dictionary in place, so its class need not be packable."""
     try:
         return packing.pack(value)
     except TypeError:
@@ -141,14 +141,14 @@ def owners(trainer: Any) -> Iterator[tuple[str, Any]]:
 
 
 def helpers(label: str, value: Any, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
-    """Objects of the user's classes, and those of a library that hold only data, and so no file or thread."""
+    """Yield the user's objects in a value, and library objects that hold only data (no file or thread)."""
     if isinstance(value, dict | list | tuple | deque):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         inside = {f"{label}[{key}]": item for key, item in items if type(item) not in packing.SCALARS}
     elif isinstance(value, DATA + NO_HELPERS) or inspect.isroutine(value) or inspect.ismodule(value):
         return
     else:
-        # One without a __dict__, such as a path, is a value. What changes in it is only a cache.
+        # An object without a __dict__, such as a path, is immutable apart from its caches.
         plain = hasattr(value, "__dict__") and all(
             isinstance(v, DATA) or callable(v) for v in packing.fields(value).values()
         )
@@ -185,7 +185,7 @@ def is_flag(name: str, packed: Any) -> bool:
 
 
 def stamp(value: Any) -> Any:
-    """Differs once the value has been replaced or changed. It keeps no tensor alive."""
+    """A marker that changes once the value is replaced or modified. It keeps no tensor alive."""
     if type(value) in packing.SCALARS:
         return value
     if type(value) in packing.GENERATORS:

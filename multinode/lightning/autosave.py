@@ -38,7 +38,7 @@ class Autosave(L.Callback):
     goes on at exactly that place, with the validation and the epoch's end that were due.
     """
 
-    saves_rank_state = True  # a subclass whose data and generators follow from the step needs none
+    saves_rank_state = True  # a subclass can turn this off if its data and generators follow from the step
 
     def __init__(
         self,
@@ -61,12 +61,12 @@ class Autosave(L.Callback):
         self.resume: Resume | None = None
         self.rank_state: resuming.RankState | None = None
         self.before_validation: dict[str, Any] | None = None  # the rank's state, while a validation runs
-        self.must_check = False  # whether the rank's state can be saved, which the first step shows
+        self.must_check = False  # whether to check, after the first step, that the rank's state can be saved
         self.model_checkpoints = ModelCheckpoints(self.job, checkpoints.folder.run)
         self.monitored: dict[str, float] = {}  # Lightning's callback_metrics at the last save
 
     def latest(self) -> Path | None:
-        """For ckpt_path."""
+        """The newest checkpoint, to pass to fit() as ckpt_path."""
         path = self.checkpoints.latest()
         return path / stock.NAME if path and (path / stock.NAME).exists() else path
 
@@ -120,12 +120,12 @@ class Autosave(L.Callback):
             return
         path, loop = Path(trainer.ckpt_path or ""), checkpoint["loops"]["fit_loop"]
         folder, step = path.parent if path.name == stock.NAME else path, checkpoint["global_step"]
-        if not re.fullmatch(r"step_\d+", folder.name):  # it is one of ModelCheckpoint's
+        if not re.fullmatch(r"step_\d+", folder.name):  # ModelCheckpoint wrote this checkpoint
             checkpoint.get("callbacks", {}).pop(self.state_key, None)
             if position.in_epoch(loop) and not position.at_last_batch(loop):
                 self.plan_resume(step, loop, None, validate=False)
             return
-        if path != self.loaded:  # it may be loaded a second time
+        if path != self.loaded:  # the same checkpoint may be loaded twice
             self.loaded = path
             if folder == self.checkpoints.folder.at(self.checkpoints.newest_step):
                 self.checkpoints.note_restored(step)
@@ -146,22 +146,23 @@ class Autosave(L.Callback):
             trainer.should_stop = True
 
     def must_validate_first(self, checkpoint: dict[str, Any], later: dict[str, Any]) -> bool:
-        """Even if it was done before: it draws random numbers, and its hooks may change the module."""
+        """Always repeat the validation, since it draws random numbers and its hooks may change the module."""
         return True
 
     def plan_resume(
         self, step: int, loop: dict[str, Any], own: dict[str, Any] | None, validate: bool
     ) -> None:
         position.complete_batch(loop)
-        of_rank_0 = loop["state_dict"].pop("combined_loader", [])  # all that Lightning saves of the loaders
+        of_rank_0 = loop["state_dict"].pop("combined_loader", [])  # Lightning saves only rank 0's loaders
         self.resume = Resume(step, copy.deepcopy(loop), own or {"data": {"states": of_rank_0}}, validate)
         if self.rank_state:
             self.rank_state.data.repeat_setup(self.resume.rank_state["data"])
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if self.loaded and self.loaded != Path(trainer.ckpt_path or ""):  # a finder has loaded its own since
+        if self.loaded and self.loaded != Path(trainer.ckpt_path or ""):  # a Tuner has loaded its own since
             position.load_again(trainer, self.loaded, whole=False)
-        if isinstance(trainer.strategy, JobStrategy) and not trainer.ckpt_path:  # resuming compares them too
+        # Only a new run needs this, since loading a checkpoint compares the replicas too.
+        if isinstance(trainer.strategy, JobStrategy) and not trainer.ckpt_path:
             state = trainer.strategy.state()
             if self.init_from and not self.latest():
                 self.checkpoints.load_weights(state["model"], self.init_from)
@@ -211,7 +212,8 @@ class Autosave(L.Callback):
         """Lightning has begun the saved epoch again, with its hooks. Go on from there to the saved step."""
         if not (resume := self.resume):
             return
-        if resuming.has_start_hooks(trainer):  # what they did to the weights or the rates must count once
+        # Reload, so that the hooks do not change weights or rates twice.
+        if resuming.has_start_hooks(trainer):
             position.load_again(trainer, Path(trainer.ckpt_path or ""), whole=True)
         self.resume = None
         position.go_to_batch(trainer, resume.fit_loop)
@@ -250,11 +252,11 @@ class Autosave(L.Callback):
         if trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs:
             self.steps.move_to(last=self.done)
         end = self.steps.end_of_step(self.every, before)
-        # A run that has no checkpoint starts anew, and its ModelCheckpoint would then find files in the way.
+        # Without a checkpoint, a restart begins from scratch and collides with ModelCheckpoint's files.
         has_files = self.checkpoints.last_saved is None and self.model_checkpoints.records
         if end.save or has_files:
             self.save(trainer)
-        elif self.rank_state and position.validation_follows(trainer):  # a signal may come while it runs
+        elif self.rank_state and position.validation_follows(trainer):  # a signal may come in validation
             self.before_validation = self.rank_state.capture()
         if end.interrupted and self.steps.vote_again().out_of_time:
             self.leave(trainer)
@@ -263,7 +265,7 @@ class Autosave(L.Callback):
     def on_validation_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.job.mark("validating", slow=True)
         # Ranks can agree on a signal between batches only if they have equally many. And while
-        # WeightAveraging has swapped its average in, that must not be saved as the model.
+        # WeightAveraging has swapped its average in, the average must not be saved as the model.
         equal = len({str(counts) for counts in self.job.gather(trainer.num_val_batches)}) == 1
         averaged = any(isinstance(other, WeightAveraging) for other in trainer.callbacks)  # type: ignore[attr-defined]
         sized = "inf" not in str(trainer.num_val_batches)
@@ -288,7 +290,7 @@ class Autosave(L.Callback):
 
     def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.note_validation(trainer)
-        self.steps.move_to(last=self.done)  # also if a callback has stopped it early
+        self.steps.move_to(last=self.done)  # a callback may have stopped the run early
         self.save(trainer)
 
     def teardown(self, *_: Any, **__: Any) -> None:

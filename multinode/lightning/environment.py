@@ -24,7 +24,7 @@ def sees_one_gpu(job: Job) -> bool:
 
 
 class JobEnvironment(ClusterEnvironment):
-    """Left to guess from Slurm's variables, Lightning can wait for ever at "MEMBER: 1/4"."""
+    """Gives Lightning the job's ranks. Guessing from Slurm's variables, it can hang at "MEMBER: 1/4"."""
 
     creates_processes_externally = True
 
@@ -51,12 +51,12 @@ class JobEnvironment(ClusterEnvironment):
         return self.job.rank
 
     def local_rank(self) -> int:
-        return 0 if sees_one_gpu(self.job) else self.job.local_rank  # Lightning looks its GPU up by this
+        return 0 if sees_one_gpu(self.job) else self.job.local_rank  # Lightning indexes its GPUs by this
 
     def node_rank(self) -> int:
         return next(node for node, ranks in enumerate(self.job.nodes) if self.job.rank in ranks)
 
-    # Lightning's own arithmetic assumes equal nodes with consecutive ranks.
+    # Ignore what Lightning computes, since it assumes equal nodes with consecutive ranks.
     def set_world_size(self, size: int) -> None: ...
 
     def set_global_rank(self, rank: int) -> None: ...

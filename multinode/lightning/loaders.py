@@ -16,8 +16,9 @@ class DataPosition:
     def __init__(self, job: Job, trainer: Any, check_order: bool) -> None:
         self.job, self.loop = job, trainer.fit_loop
         self.place = Place(job, check_order, parts_of(job).steps.seconds_left, self.reads_ahead)
-        self.setup: dict[str, Any] = {}  # of the last call to train_dataloader(), which may draw samples
-        self.saved_ranks = job.world_size  # those that wrote the checkpoint that this job resumes
+        # The generators at the last train_dataloader() call, which may use them.
+        self.setup: dict[str, Any] = {}
+        self.saved_ranks = job.world_size  # the world size of the checkpoint that this job resumes
 
     def reads_ahead(self) -> bool:
         """Lightning reads one batch ahead if the data has no length, to know which is the last."""
@@ -41,7 +42,7 @@ class DataPosition:
             }
 
     def follow(self) -> None:
-        """Have Lightning's CombinedLoader iterate over our readers. All else still sees the loaders."""
+        """Have Lightning's CombinedLoader iterate over our readers. Other code still sees the loaders."""
         combined = self.loop._combined_loader
         readers, kind = self.place.follow(combined.flattened), getattr(combined, "own_class", type(combined))
 
@@ -56,7 +57,8 @@ class DataPosition:
 
     def state_dict(self) -> dict[str, Any]:
         state = self.place.state_dict(self.loop.trainer.num_training_batches)
-        ended = list(getattr(self.loop._combined_loader._iterator, "_consumed", []))  # and have begun again
+        # Loaders that ran out and restarted.
+        ended = list(getattr(self.loop._combined_loader._iterator, "_consumed", []))
         fetched = {} if self.reads_ahead() else {"batches": self.loop._data_fetcher.fetched}
         return state | fetched | {"setup": self.setup, "ended": ended}
 
@@ -67,7 +69,7 @@ class DataPosition:
         new = self.place.sizes(trainer.num_training_batches)
         if "setup" in saved:
             self.loop._last_train_dl_reload_epoch = saved["setup"].get("epoch", 0)
-        counted = "loaders" in saved  # whether each loader's own count of batches holds
+        counted = "loaders" in saved  # whether each loader's saved batch count is still valid
         if not counted:
             saved = {"sizes": new} | saved | {"loaders": self.from_format_2(saved)}
         self.place.adapt(saved)
@@ -93,7 +95,10 @@ class DataPosition:
             iterator._consumed = saved["ended"]
 
     def from_format_2(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
-        """That has each moment once for all loaders. Lightning's own checkpoints have only their states."""
+        """Convert format 2, which stores each moment's generators once for all loaders.
+
+        This also reads Lightning's own checkpoints, which have only the loaders' states.
+        """
         states, first, found = iter(saved["states"]), 0, list[dict[str, Any]]()
         for loader in self.loop._combined_loader.flattened:
             own: dict[str, Any] = {"running": self.loop.trainer.current_epoch > 0}
@@ -101,7 +106,7 @@ class DataPosition:
                 own["state"] = state
             last = first + len(generators_of(loader))
             for name in saved.keys() & FORMAT_2.keys():
-                shared = {} if found else saved[name]["global"]  # later loaders draw on from the first
+                shared = {} if found else saved[name]["global"]  # only the first loader restores these
                 numbered = dict(enumerate(saved[name]["loaders"][first:last]))
                 own[FORMAT_2[name]] = {"generators": shared | numbered}
             first = last

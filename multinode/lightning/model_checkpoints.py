@@ -1,8 +1,8 @@
 """Keep ModelCheckpoint's files as an unbroken run would leave them.
 
-A crashed job may have written and deleted such files after our last checkpoint. A resumed one that knew only
+A crashed job may have written and deleted such files after our last checkpoint. A resumed job that knew only
 that checkpoint would write last-v1.ckpt beside last.ckpt, and keep two best files. So each ModelCheckpoint's
-newest state is kept in the run folder, and it does not save again for the steps that it has seen.
+newest state is kept in the run folder, and the callback skips steps that it has already saved.
 """
 
 from pathlib import Path
@@ -16,7 +16,7 @@ from multinode.cluster.job import Job
 from multinode.files import replacing, writing
 
 NAME = "model_checkpoints.pt"
-SAVES = ("_save_topk_checkpoint", "_save_last_checkpoint")  # private methods, which all of its hooks call
+SAVES = ("_save_topk_checkpoint", "_save_last_checkpoint")  # private; all ModelCheckpoint hooks call them
 
 
 class ModelCheckpoints:
@@ -59,7 +59,7 @@ class ModelCheckpoints:
             state |= record.get("state", {})
             callback._last_checkpoint_saved = record.get("newest", "")
             self.seen |= {(key, method): record.get(method, -1) for method in SAVES}
-            # Each job gets a new version_<n> from its logger, and in a new folder it would forget its best.
+            # The logger gives each job a new version_<n>, where ModelCheckpoint would forget its best model.
             if is_earlier_version(trainer, Path(state["dirpath"]), Path(callback.dirpath or "")):
                 callback.dirpath = state["dirpath"]
             state["dirpath"] = callback.dirpath

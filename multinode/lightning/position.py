@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 
 STAGES = ("ready", "started", "processed", "completed")
-PLACES = {  # whether it is the epoch loop's method, its name, and whether our hook comes before it
+PLACES = {  # (is a method of the epoch loop, the method's name, our hook runs before it)
     "before the data is set up": (False, "setup_data", True),
     "before the first iterator": (False, "_load_combined_loader_states", True),
     "after on_train_start": (False, "on_run_start", False),
@@ -64,7 +64,7 @@ def add_hook(trainer: Any, callback: L.Callback, place: str, hook: Callable[[Any
     """Have Lightning's loops call hook(trainer) at one of the PLACES, where callbacks have no hook."""
     in_epoch_loop, method, comes_first = PLACES[place]
     loop = trainer.fit_loop.epoch_loop if in_epoch_loop else trainer.fit_loop
-    original = getattr(type(loop), method)  # of the class, so that a second fit() does not hook it twice
+    original = getattr(type(loop), method)  # taken from the class, so a second fit() does not hook it twice
 
     def hooked(*arguments: Any) -> None:
         active = callback in trainer.callbacks  # the learning rate finder takes callbacks out
@@ -128,7 +128,7 @@ def go_to_batch(trainer: Any, fit_loop: dict[str, Any]) -> None:
 
 
 def leave_a_batch(trainer: Any) -> None:
-    """An epoch may now have fewer batches than are trained. Then its last one is trained next."""
+    """If the epoch has shrunk to no more than the trained batches, go back so that its last batch is next."""
     progress = trainer.fit_loop.epoch_loop.batch_progress.current
     if progress.ready >= trainer.num_training_batches:
         progress.increment_by(trainer.num_training_batches - 1 - progress.ready)
@@ -137,14 +137,14 @@ def leave_a_batch(trainer: Any) -> None:
 def finish_step(trainer: Any, validate: bool) -> None:
     """Do what Lightning does after a step: validate if that is due, and step ReduceLROnPlateau."""
     loop = trainer.fit_loop.epoch_loop
-    if validate and loop.batch_progress.current.ready:  # more ranks may have gone back to the epoch's start
+    if validate and loop.batch_progress.current.ready:  # on more ranks, the position may round down to 0
         type(loop).on_advance_end(loop, trainer.fit_loop._data_fetcher)
     else:
         loop._batches_that_stepped += 1
 
 
 def load_again(trainer: Any, path: Path, whole: bool) -> None:
-    """Unless it is loaded whole, Lightning's start-up goes on to restore the loops and the optimizers."""
+    """Load the checkpoint again. Without `whole`, Lightning's start-up restores the loops and optimizers."""
     connector = trainer._checkpoint_connector
     load = connector.restore if whole else connector._restore_modules_and_callbacks
     load(path, weights_only=False)  # the first load has applied the user's weights_only to this file

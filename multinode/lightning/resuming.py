@@ -24,7 +24,8 @@ class RankState:
         self.job, self.trainer = job, trainer
         self.data = DataPosition(job, trainer, check_order)
         self.attributes = attributes.Attributes(trainer)
-        self.of_other_ranks: list[str] = []  # the keys of logged sums that another number of ranks has saved
+        # The keys of logged sums that were saved under another world size.
+        self.of_other_ranks: list[str] = []
         self.warned: set[str] = set()
 
     def watch(self, callback: L.Callback) -> None:
@@ -35,7 +36,8 @@ class RankState:
         add_hook("before a batch", lambda _: self.before_batch())
 
     def before_batch(self) -> None:
-        # self.log() refuses other options than the saved ones, and sync_dist often depends on the ranks.
+        # self.log() refuses options that differ from the saved ones, and sync_dist often depends on the world
+        # size.
         position.drop_logged_sums(self.trainer, self.of_other_ranks)
         self.of_other_ranks = []
 
@@ -78,7 +80,7 @@ class RankState:
         self.data.resume(saved["data"], epoch_is_over)
 
     def leave_out_epoch_end(self) -> None:
-        """For a checkpoint without the ranks' files. Stacking an empty list would fail in every job."""
+        """Skip on_train_epoch_end() once if its inputs were not saved. An empty list would make it fail."""
         for _, owner in attributes.owners(self.trainer):
             base = L.Callback if isinstance(owner, L.Callback) else L.LightningModule
             hooked = isinstance(owner, base) and is_overridden("on_train_epoch_end", owner, base)
@@ -103,7 +105,7 @@ def has_start_hooks(trainer: Any) -> bool:
 
 
 def stopped_early(trainer: Any, checkpoint: dict[str, Any]) -> bool:
-    """Left alone, Lightning would train one more epoch at each start."""
+    """Whether EarlyStopping ended the run. Lightning itself would train one more epoch at each start."""
     saved = checkpoint.get("callbacks", {})
     states = [saved.get(callback.state_key, {}) for callback in trainer.early_stopping_callbacks]
     return any(state.get("stopping_reason") or state.get("stopped_epoch") for state in states)

@@ -23,11 +23,11 @@ class StockCheckpoints:
         self.saving = False
 
     def watch(self, trainer: L.Trainer) -> None:
-        """Only this private method is told fit()'s weights_only. It is called even in a new run."""
+        """Learn fit()'s weights_only from resume_start(), the only method that gets it, even in a new run."""
         connector: Any = trainer._checkpoint_connector
 
         def resume_start(checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-            del connector.resume_start  # later calls are the finders' and our own
+            del connector.resume_start  # later calls come from a Tuner or from us
             self.weights_only = weights_only
             connector.resume_start(checkpoint_path, weights_only)
             if Path(checkpoint_path or "").name == NAME:  # training may have given a buffer another shape
@@ -58,7 +58,7 @@ class StockCheckpoints:
             )
 
     def leave_out_hyperparameters(self, checkpoint: dict[str, Any]) -> None:
-        """Resuming does not read them, but would fail if they hold a network or a Hydra config."""
+        """Drop hyperparameters that would not load, such as a Hydra config. A resume does not use them."""
         if not self.saving or self.weights_only is False:
             return
         torch.save([checkpoint[key] for key in hyperparameter_keys(checkpoint)], buffer := io.BytesIO())

@@ -23,13 +23,13 @@ from multinode.lightning import position, stock
 from multinode.optim.clipping import clip
 from multinode.optim.scaler import Scaler
 
-WEIGHTS = "the module's weights"  # stands for them in the trainer's state, since they are saved as shards
+WEIGHTS = "the module's weights"  # a placeholder in the trainer's state; the weights are saved as shards
 
 
 class JobStrategy(ParallelStrategy):
-    """Goes in front of one of Lightning's strategies. ModelCheckpoint still writes Lightning's own format."""
+    """A mixin that precedes a Lightning strategy. ModelCheckpoint still writes Lightning's own format."""
 
-    grad_norm: Tensor  # of all ranks' gradient before clipping; known once the optimizer has stepped
+    grad_norm: Tensor  # the global gradient norm before clipping, known once the optimizer has stepped
     restore_checkpoint_after_setup = True  # shards are loaded in place, so they must exist
     shards_weights = False
 
@@ -40,7 +40,7 @@ class JobStrategy(ParallelStrategy):
         complete_state: Callable[[State], State] = dict,
         **options: Any,
     ) -> None:
-        """`complete_state` may add to the module and its optimizers, for a checkpoint."""
+        """`complete_state` may add entries to a checkpoint's state, besides the module and its optimizers."""
         super().__init__(**options)
         self.job = job
         self.saving: Callable[[State], None] | None = None  # set while save() runs
@@ -87,7 +87,7 @@ class JobStrategy(ParallelStrategy):
         self.materialized = True
 
     def clip_gradients(self, max_norm: float) -> None:
-        """Call this from on_before_optimizer_step(). Unlike gradient_clip_val, it keeps the norm."""
+        """Call this from on_before_optimizer_step(). Unlike gradient_clip_val, it records grad_norm."""
         assert self.lightning_module
         self.grad_norm = clip(self.lightning_module, max_norm, self.scaler)
 
@@ -96,7 +96,7 @@ class JobStrategy(ParallelStrategy):
         return closure_loss
 
     def copy_weights_from_rank_0(self) -> None:
-        """As DDP does, for a module that each rank has built with its own random numbers."""
+        """Broadcast rank 0's weights, as DDP does, since each rank may have initialized them differently."""
         assert self.lightning_module
         if not self.materialized and self.job.world_size > 1:
             replicas.broadcast(
@@ -117,7 +117,7 @@ class JobStrategy(ParallelStrategy):
         warnings.filterwarnings("ignore", message=r".*`optimizer\.step\(\)`")
 
     def _configure_launcher(self) -> None:
-        """Every rank is running already."""
+        """Start no processes, since every rank is running already."""
 
     def on_train_start(self) -> None:
         # To spread TERM, this private method would broadcast and wait for the GPU before every batch.
@@ -129,7 +129,7 @@ class JobStrategy(ParallelStrategy):
         replicas.copy_buffers_from_rank_0(self.job, self.lightning_module)
 
     def teardown(self) -> None:
-        """Lightning would copy the model and the optimizer to the CPU, where a large one may not fit."""
+        """Skip Lightning's move of the model and the optimizer to the CPU, where they may not fit."""
 
     def state(self) -> State:
         names = ["optimizer", *(f"optimizer_{number}" for number in range(1, len(self.optimizers)))]
@@ -162,14 +162,15 @@ class JobStrategy(ParallelStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if not self.saving:
             return super().save_checkpoint(checkpoint, *args, **kwargs)
-        # A hook may have moved the weights to another key, and put others in their place, as an average.
+        # A hook may have moved the weights to another key, and put others, such as an average, in their
+        # place.
         live = set(map(id, self.live.values()))
         rest = {
             key: WEIGHTS
             if isinstance(value, dict) and value and live >= set(map(id, value.values()))
             else value
             for key, value in checkpoint.items()
-            if key not in stock.hyperparameter_keys(checkpoint)  # resuming does not read those
+            if key not in stock.hyperparameter_keys(checkpoint)  # a resume does not use the hyperparameters
         }
         self.saving(self.state() | {"trainer": rest})
 
@@ -183,8 +184,9 @@ class JobStrategy(ParallelStrategy):
         self.job.mark("loading the checkpoint", step, slow=True)
         state = {key: value for key, value in self.state().items() if fitting or key == "model"}
         saved, schedulers = extras.shared(path), [config.scheduler for config in self.lr_scheduler_configs]
-        # Most schedulers go on from the optimizer's last rate. One that follows from the step alone does not,
-        # and lets a resumed run change its settings.
+        # Most schedulers continue from the optimizer's last rate, so the saved settings are restored. A
+        # scheduler that depends only on the step does not need them, which lets a resumed run change its
+        # settings.
         settings = "trainer" in saved and not any(getattr(s, "follows_step", False) for s in schedulers)
         load.read_state(state, path, self.job, param_groups=settings)
         checkpoint = saved.get("trainer") or position.plain_checkpoint(step, len(schedulers))
