@@ -1,8 +1,8 @@
 """The callback that gives transformers' Trainer crash-safe checkpoints, the watchdog and the requeue.
 
 The Trainer writes checkpoint-<n> in place, and deletes older ones before all ranks have written. So once all
-are done, we copy its files into a checkpoint of ours. A link would not do: any later Trainer with the same
-output_dir writes through it.
+ranks are done, we copy its files into a checkpoint of ours. A hard link would not do, since a later Trainer
+with the same output_dir would overwrite the shared file.
 """
 
 import shutil
@@ -33,12 +33,12 @@ class Autosave(TrainerCallback):
         self.steps, self.phases = parts_of(self.job).steps, parts_of(self.job).phases
         self.first = True  # whether the next step is this job's first, which may compile
         self.postponed = False  # whether the Trainer wanted to save after the last step of this epoch
-        self.added = False  # whether the next save is only ours
+        self.added = False  # whether Autosave, and not the Trainer, asked for the next save
         self.last_added: Path | None = None
         self.evaluated = 0  # batches
 
     def latest(self) -> str | None:
-        """For resume_from_checkpoint."""
+        """The newest checkpoint, to pass to train() as resume_from_checkpoint."""
         path = self.checkpoints.latest()
         return str(path) if path else None
 
@@ -99,8 +99,8 @@ class Autosave(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        # A resumed Trainer does not go back to an epoch whose steps are done. So the last one is saved only
-        # after that epoch's evaluation.
+        # A resumed Trainer does not go back to an epoch whose steps are done. So an epoch's last step is
+        # saved only after the epoch's evaluation.
         if state.epoch.is_integer() or control.should_training_stop:
             self.postponed, control.should_save = control.should_save, False
         else:
@@ -154,7 +154,7 @@ class Autosave(TrainerCallback):
         written = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}")
         if step != self.checkpoints.last_saved:
             self.keep(written, step)
-        if self.added and not args.save_total_limit:  # the Trainer would keep all that we have asked for
+        if self.added and not args.save_total_limit:  # the Trainer would keep every save that we add
             best = Path(state.best_model_checkpoint or "")
             if job.rank == 0 and self.last_added and self.last_added != best:
                 shutil.rmtree(self.last_added, ignore_errors=True)
@@ -167,7 +167,7 @@ class Autosave(TrainerCallback):
 
     def keep(self, written: Path, step: int) -> None:
         job = self.job
-        with self.checkpoints.writing(step) as folder:  # all ranks have come by now, so all have written
+        with self.checkpoints.writing(step) as folder:  # entering is a barrier, so all ranks have written
             files = job.once(lambda: files_of_all_ranks(written, job.world_size))
             for file in files[job.rank :: job.world_size]:
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -186,7 +186,7 @@ class Autosave(TrainerCallback):
 
 
 def files_of_all_ranks(written: Path, world_size: int) -> list[Path]:
-    """Each rank writes its random generators, and under FSDP or DeepSpeed its shards too."""
+    """List the Trainer's files. Each rank writes an rng_state file, which shows that the disk is shared."""
     if len(list(written.glob("rng_state*.pth"))) < world_size:
         raise InputError(
             f"{written} lacks the files of some ranks. The Trainer's output_dir must be on a file system "
@@ -196,7 +196,7 @@ def files_of_all_ranks(written: Path, world_size: int) -> list[Path]:
 
 
 def break_links(output_dir: Path) -> None:
-    """Checkpoints of earlier releases share their files with output_dir, which this Trainer may overwrite."""
+    """Break hard links from checkpoints of older multinode versions, or the Trainer could overwrite them."""
     for file in list(output_dir.glob(f"{PREFIX_CHECKPOINT_DIR}-*/**/*")):
         if file.is_file() and file.stat().st_nlink > 1:
             with writing(file), replacing(file) as partial:
