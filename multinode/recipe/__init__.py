@@ -1,4 +1,4 @@
-"""What only our two scripts need: the flags, the run folder and the plan. Importing it imports no torch."""
+"""The flags, run folder and plan of vanilla.py and lightning_train.py. This does not import torch."""
 
 from multinode.recipe.flags.checks import refuse_pipeline
 from multinode.recipe.launch import Launch, start

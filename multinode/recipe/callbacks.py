@@ -1,4 +1,4 @@
-"""The data module and the two callbacks that give lightning_train.py the run folder of vanilla.py."""
+"""The data module and two callbacks that give lightning_train.py the same run folder as vanilla.py."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from multinode.recipe.run_log import start_logging
 
 
 def trainer_options(run: Run) -> dict[str, Any]:
-    """The Trainer's arguments on which the curve and the checkpoints depend."""
+    """The Trainer's arguments on which the loss curve and the checkpoints depend."""
     return placement(run.job) | {
         "accelerator": run.job.device.type,
         "max_epochs": 1,  # our loader yields the whole run as one epoch
@@ -50,7 +50,7 @@ class TaskData(L.LightningDataModule):
         return Sized(self.validation.__iter__, len(self.validation))
 
     def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
-        return batch  # Batches has done that
+        return batch  # Batches has already moved it
 
 
 class LogMetrics(L.Callback):
@@ -73,13 +73,13 @@ class LogMetrics(L.Callback):
                 logger.log_metrics({name: row[name] for name in row if name != "step"}, row["step"] - 1)
 
     def close(self) -> None:
-        """The Trainer closes its loggers."""
+        """Do nothing, since the Trainer closes its own loggers."""
 
     def on_before_optimizer_step(self, trainer: L.Trainer, module: Any, optimizer: Any) -> None:
         self.lr = optimizer.param_groups[0]["lr"]  # by the end of the batch, the scheduler has moved on
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Batch, index: int) -> None:
-        self.loss += outputs["loss"]  # which Lightning has divided by the number of batches
+        self.loss += outputs["loss"]  # Lightning has already divided it by the number of batches
         if not batch.last:
             return
 
@@ -119,7 +119,7 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
         super().__init__(run.checkpoints, run.save_every, run.origin.init_from)
         self.run = run
         self.unvalidated = self.validated = False  # whether the last step's validation is due, or just done
-        self.rates: list[list[float]] = []  # of each optimizer's groups, after a resumed step's validation
+        self.rates: list[list[float]] = []  # each optimizer's rates after the resumed step's validation
 
     def latest(self) -> Any:
         return (
@@ -136,10 +136,10 @@ class SaveRun(Autosave, Checkpoint):  # as a Checkpoint, it keeps Lightning from
         return {"unvalidated": self.unvalidated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restored, the last job's logged values would be written to metrics.jsonl again."""
+        """Restore nothing, or the last job's logged values would be written to metrics.jsonl again."""
 
     def must_validate_first(self, checkpoint: dict[str, Any], later: dict[str, Any]) -> bool:
-        """As in vanilla.py, a validation is not repeated. What it has changed is in `later`."""
+        """As in vanilla.py, a validation is not repeated. Its effects are in `later`."""
         checkpoint.update(later)
         self.rates = later.get("rates", [])
         was_due = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("unvalidated")

@@ -1,4 +1,4 @@
-"""How much --compile takes at a time, and its cache."""
+"""Whether --compile compiles the whole model or each block, and the cache of compiled code."""
 
 import contextlib
 
@@ -14,8 +14,8 @@ SMALL = 200e6  # parameters
 def whole(plan: Plan) -> bool:
     """Whether to compile the model as one graph, and not block by block.
 
-    That saves the host a call for each block, which only a small model notices, and takes longer to compile.
-    Only DDP can still send a graph's gradients while its backward pass runs.
+    One graph saves a CPU call per block, which matters only for a small model, and takes longer to compile.
+    Only DDP can still overlap communication with the backward pass of a single graph.
     """
     replicated = plan.flags.strategy == "ddp" and not plan.layout.splits_model
     return (
@@ -27,7 +27,7 @@ def whole(plan: Plan) -> bool:
 
 def keep_cache(job: Job, run_id: str, done: int) -> None:
     """Keep what torch.compile has made for the run's next job, which may be on nodes with empty caches."""
-    # It holds code, so it is in the user's own cache, and not in a run folder that may be someone else's.
+    # The file holds code, so it goes in the user's cache and not in a run folder that others may own.
     path = cache_folder() / f"compiled_{run_id.encode().hex()[:32]}_{torch.__version__}.bin"
     if job.local_rank == 0 and path.exists():  # the ranks of a node share one cache
         torch.compiler.load_cache_artifacts(path.read_bytes())
@@ -35,7 +35,7 @@ def keep_cache(job: Job, run_id: str, done: int) -> None:
 
     def store() -> None:
         if made := torch.compiler.save_cache_artifacts():
-            with contextlib.suppress(OSError):  # without it, the next job only compiles again
+            with contextlib.suppress(OSError):  # without the file, the next job just compiles again
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as partial:
                     partial.write_bytes(made[0])

@@ -18,7 +18,7 @@ MOST_SHOWN = 64  # samples; skipped.jsonl has all
 
 
 class DivergenceCheck:
-    """For Metrics to call. Every rank sees the same means, and so reaches the same verdict."""
+    """Metrics calls this for each step. Every rank sees the same means, and so reaches the same verdict."""
 
     def __init__(self, job: Job, scaler: Scaler, tolerate: int, batches: Batches, run: Path) -> None:
         self.job, self.scaler, self.tolerate, self.batches, self.run = job, scaler, tolerate, batches, run
@@ -66,7 +66,7 @@ class DivergenceCheck:
 
 
 class HealthyCheckpoints(Checkpoints):
-    """Checkpoints that a run which has diverged, or has lost its gradient, cannot replace."""
+    """Checkpoints that keep a diverged run, or one with zero gradients, from replacing good saves."""
 
     def guard_with(self, metrics: Metrics, health: DivergenceCheck) -> None:
         self.metrics, self.health = metrics, health

@@ -13,8 +13,8 @@ from multinode.files import read_text, refuse_newer, replacing, writing
 from multinode.metrics.history import History
 
 RUNS = Path("runs")  # where run folders are by default
-SHADOWED = "multinode."  # in flags.json, this goes in front of a flag of ours whose name the task has taken
-# A flags.json that lacks one of these was stored before the flag existed, and that run behaved like this.
+SHADOWED = "multinode."  # in flags.json, the prefix of a built-in flag whose name the task also uses
+# The values to assume for flags that an older flags.json lacks. They match how such a run behaved.
 UNSTORED: dict[str, Any] = {"max_skipped": 1.0, "lora_output": False, "own_output": False}
 UNSTORED |= {"sync_batchnorm": False, "legacy_images": True}
 FORMAT = 1  # of flags.json
@@ -75,7 +75,8 @@ class RunFolder:
             return False
         if self.checkpoints.marker.exists():
             return True
-        # The first runs had no such file. A save waits for the one before, so after two the first was whole.
+        # Older runs have no marker file. Each save waits for the previous one, so a run that got past its
+        # second save had a complete checkpoint.
         stored = self.read()
         every = stored_flag(stored, "checkpoint_every") or math.inf
         steps = (row["step"] for row in self.metrics.rows())
@@ -91,13 +92,13 @@ def stored_flag(stored: dict[str, Any], name: str) -> Any:
 
 
 def run_of(source: Path) -> RunFolder | None:
-    """The run that this is, or is a checkpoint of."""
+    """The run folder that `source` is, or that holds the checkpoint `source`."""
     folder = RunFolder(source.resolve().parent.parent if (source / manifest.NAME).exists() else source)
     return folder if folder.flags.exists() else None
 
 
 def find_run(run: Path) -> RunFolder:
-    """By its path, or by its name under runs/."""
+    """Find a run by its path, or by its name under runs/."""
     for folder in (RunFolder(run), RunFolder(RUNS / run)):
         if folder.exists():
             return folder

@@ -1,4 +1,4 @@
-"""All that happens before torch is imported: read the flags, start the ranks, and hold the roll call."""
+"""All that happens before torch is imported: read the flags, start the ranks, and run the rendezvous."""
 
 import io
 import os
@@ -37,11 +37,11 @@ ADVICE = {
 class Launch:
     settings: Settings
     arrival: Arrival
-    hosts: list[str]  # of each rank in the plan; a dry run plans for ranks that it does not start
+    hosts: list[str]  # the host of each planned rank; a dry run plans for ranks that it does not start
 
     @property
     def flags(self) -> Flags:
-        """As they were given. A Run's flags also have values for those that are left at "auto"."""
+        """The flags as given. Run.flags also has the values that the plan chose for "auto"."""
         return self.settings.flags
 
     @property
@@ -71,7 +71,7 @@ def start(
 ) -> Launch:
     """Return once every rank has arrived, with the same flags. A wrong launch exits here.
 
-    `version` is that of the package for which the script was written.
+    `version` is the multinode version that the script was written for.
     """
     words = sys.argv[1:] if argv is None else argv
     signals.install()
@@ -104,7 +104,7 @@ def start(
             "Warning: --max_restarts has no effect in this launch. It needs our sbatch scripts, "
             "or --devices above 1."
         )
-    if place.rank_per_gpu:  # only the roll call can tell how many GPUs the other nodes have
+    if place.rank_per_gpu:  # only the rendezvous can tell how many GPUs the other nodes have
         settings = checks.fit_to_ranks(settings, len(hosts))
     if not planned:
         settings = settings.with_notes(
@@ -125,7 +125,7 @@ def name_run(settings: Settings, watchdog: Watchdog) -> Settings:
 
 
 def files_of(flags: Flags) -> list[Path]:
-    """What a restart must find as it is now, besides the script and its imports."""
+    """The files that a restart must see unchanged, besides the script and its imports."""
     files = [flags.config, flags.deepspeed_config]
     if flags.task not in loading.BUILT_IN:
         files.insert(0, Path(flags.task))
@@ -135,7 +135,7 @@ def files_of(flags: Flags) -> list[Path]:
 
 
 def identity(argv: list[str]) -> str:
-    """What tells a job that was started by hand from another on the same port: its name, or all its flags."""
+    """An id that separates hand-started jobs on one port: the run's name, or else all the flags."""
     typed = parsing.read_command_line([word for word in argv if word not in ("--help", "-h")])
     names = ["run_name"] if "run_name" in typed else sorted(typed.keys() - {"devices"})
     return repr([(name, typed[name].text) for name in names])

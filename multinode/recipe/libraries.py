@@ -36,7 +36,7 @@ def engine(flags: Flags, job: Job, model: TaskModule, make_optimizer: Callable[[
 def lightning_strategy(run: Run) -> Any:
     """For lightning_train.py. Each class is in multinode/strategies/<name>/<name>_strategy.py."""
     flags, job, layout = run.flags, run.job, run.layout
-    name = "fsdp" if layout.splits_model else strategies.family(flags.strategy)  # which can replicate too
+    name = "fsdp" if layout.splits_model else strategies.family(flags.strategy)  # fsdp can also replicate
     options: dict[str, Any] = {}
     if name == "ddp":
         options = ddp.options(run.net) | {"find_unused_parameters": run.task.unused_parameters}

@@ -18,9 +18,9 @@ CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
 def make_muon(flags: Flags, task: Task, net: nn.Module) -> Muon:
-    dtype = torch.bfloat16 if flags.precision == "bf16" else torch.float32  # GPUs that take fp16 lack bf16
-    # FairScale gives each rank's optimizer other weights. Under Horovod, torch's group is on gloo, and it is
-    # quicker to compute all updates on every GPU than to send them through the CPUs.
+    dtype = torch.bfloat16 if flags.precision == "bf16" else torch.float32  # fp16 is for GPUs without bf16
+    # Under FairScale, each rank's optimizer has different weights. Under Horovod, torch's process group uses
+    # gloo, so computing all updates on every GPU is quicker than sending them through the CPUs.
     shares_work = flags.strategy not in ("fairscale", "horovod")
     replicated = shares_work and dist.is_initialized() and dist.get_world_size() > 1
     betas = flags.beta1, flags.beta2
@@ -28,7 +28,7 @@ def make_muon(flags: Flags, task: Task, net: nn.Module) -> Muon:
 
 
 def describe(flags: Flags, task: Task, net: nn.Module) -> str:
-    """For the plan."""
+    """A line for the printed plan."""
     weights = [w for group in split_groups(flags, task, net) if group["muon"] for w in group["params"]]
     parameters = sum(weight.numel() for weight in weights)
     return f"Muon trains {len(weights)} matrices with {parameters:,} parameters, and AdamW the rest."
@@ -52,7 +52,7 @@ def split_groups(flags: Flags, task: Task, net: nn.Module) -> list[dict[str, Any
 
 
 def hidden_matrices(task: Task, net: nn.Module) -> set[Tensor]:
-    """Those in the blocks, or in all of a model that has none. Inputs and outputs learn better with AdamW."""
+    """The blocks' matrices, without embeddings and the first and last layers, which do better with AdamW."""
     layers = [module for module in net.modules() if matrices(module)]
     outer = layers[:1] + layers[-1:] + [layer for layer in layers if isinstance(layer, EMBEDDINGS)]
     with blame(type(task)):
@@ -62,7 +62,7 @@ def hidden_matrices(task: Task, net: nn.Module) -> set[Tensor]:
 
 
 def matrices(module: nn.Module) -> list[Tensor]:
-    """A module's own. Tables of biases, depthwise filters and stacks of experts are no single linear map."""
+    """A module's own matrices. Bias tables, depthwise filters and stacked experts are not one linear map."""
     if isinstance(module, CONVOLUTIONS):
         return [w for w in module.parameters(recurse=False) if w.dim() > 2 and module.groups == 1]
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):

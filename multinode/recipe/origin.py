@@ -25,13 +25,13 @@ class Found(NamedTuple):
     """What is on disk."""
 
     done: int = 0  # steps
-    source: Path | None = None  # their checkpoint, or with none done, the weights of --init_from
+    source: Path | None = None  # the checkpoint of step `done`, or if that is 0, the weights of --init_from
     validated: bool = False  # whether that step's validation has been logged
     notes: tuple[str, ...] = ()
 
     @property
     def is_checkpoint(self) -> bool:
-        """Whether the source is one, and not a file of weights."""
+        """Whether the source is a checkpoint, and not a file of weights."""
         return bool(self.source and self.source.is_dir())
 
 
@@ -40,8 +40,8 @@ class Origin:
     done: int
     last_step: int  # of this job
     source: Path | None  # the checkpoint that it resumes, or the weights that it starts from
-    init_from: Path | None  # the same, if it takes only the weights
-    evaluated: Path | None  # the same, if it is a checkpoint that --eval_only scores
+    init_from: Path | None  # `source`, if the job takes only its weights
+    evaluated: Path | None  # `source`, if it is a checkpoint that --eval_only scores
     validate_first: bool
     has_work: bool
     notes: tuple[str, ...]
@@ -82,7 +82,7 @@ def every(step: int, interval: int) -> bool:
 
 
 def search(settings: Settings, job: Job, folder: RunFolder, checkpoints: Checkpoints) -> Found:
-    """All ranks call this together. It makes a branch's folder, except in a dry run."""
+    """Find the job's starting point, and create a branch's folder. All ranks call this together."""
     flags, done, notes = settings.flags, None, []
     if flags.branch_from and not job.once(folder.checkpoints.steps):
         source = load.locate_weights(flags.branch_from, job)
@@ -91,7 +91,7 @@ def search(settings: Settings, job: Job, folder: RunFolder, checkpoints: Checkpo
             return Found(manifest.read(source)["step"], source, notes=tuple(notes))
         checkpoints.open()
         job.once(lambda: branch(source, settings, folder))
-    if settings.stored and flags.dry_run:  # which takes no lock and moves nothing
+    if settings.stored and flags.dry_run:  # a dry run takes no lock and moves nothing
         done, damaged = load.newest(folder.checkpoints, job)
         notes += [f"Warning: step_{step} is damaged: {why}." for step, why in damaged.items()]
         notes += [f"Resuming from step {done}."] if done else []
@@ -107,7 +107,7 @@ def search(settings: Settings, job: Job, folder: RunFolder, checkpoints: Checkpo
 
 
 def branch(checkpoint: Path, settings: Settings, target: RunFolder) -> None:
-    """Make a run that resumes like any other. The checkpoint comes last, so a crash leaves no half branch."""
+    """Copy a checkpoint into a new run. It is published last, so a crash leaves no half-made branch."""
     step, source = manifest.read(checkpoint)["step"], run_of(checkpoint)
     assert source
     records.note(recorded=True)

@@ -1,4 +1,4 @@
-"""What a job tells and records: the printed plan, flags.json, and the writers of its metrics."""
+"""What a job prints and records: the printed plan, flags.json, and the writers of its metrics."""
 
 import sys
 from collections import Counter
@@ -76,7 +76,7 @@ def flags_json(plan: Plan, job: Job, run_id: str, done: int, adapters: Mapping[s
     layout |= {"hosts": parts.group.ranks.hosts, "device": parts.hardware.info.name, "backend": job.backend}
     layout |= {"job": slurm.job_id(), "from_step": done}
     if agents := parts.watchdog.member.agents:
-        layout["agents"] = sorted(agents)  # by which ranks that torchrun starts again know their run
+        layout["agents"] = sorted(agents)  # lets ranks that torchrun restarts recognize their run
     about = {"format": FORMAT, "id": run_id, "samples": plan.facts.samples, **adapters}
     about |= {"automatic": settings.automatic, "chosen": settings.chosen, "data_recorded": True}
     return settings.values() | {"run": about, "versions": joining.versions(), "layout": layout}
@@ -85,7 +85,7 @@ def flags_json(plan: Plan, job: Job, run_id: str, done: int, adapters: Mapping[s
 def open_writers(
     plan: Plan, steps: Steps, folder: Path, run_id: str, done: int, validation_due: Callable[[int], bool]
 ) -> list[Writer]:
-    """For rank 0."""
+    """Only rank 0 calls this."""
     flags = plan.flags
 
     def last_of_step(row: Mapping[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from multinode.tasks.loading import blame
 
 
 def describe_data(task: Task, train: Batches, val: Batches) -> dict[str, Any]:
-    """data.json"""
+    """The contents of data.json."""
 
     def samples(batches: Batches) -> list[fingerprint.Summary]:
         if isinstance(batches, Stream):
@@ -43,7 +43,7 @@ def data_change(plan: Plan, before: dict[str, Any], now: dict[str, Any]) -> str 
         old = stored["run"]["samples"]
         return f"this run has {old} training and validation samples, and now there are {sizes}"
     if not before:  # the run is older than data.json, or that has been deleted
-        # The built-in tasks know which data an earlier release read differently.
+        # A built-in task can tell whether an older multinode read these data differently.
         reads_differently = getattr(plan.settings.task, "reads_differently", None)
         return (
             reads_differently(stored)
@@ -74,7 +74,7 @@ def check_data(plan: Plan, folder: RunFolder, now: dict[str, Any]) -> str | None
     is_new_branch = flags.branch_from and not folder.checkpoints.steps()
     source = run_of(flags.branch_from) if flags.branch_from and is_new_branch else folder
     change = data_change(plan, source.read_data() if source else {}, now)
-    # A job that is started again still has the flag, but has recorded its data by then.
+    # A restarted job still has --new_data, but has already recorded its data, so the flag no longer applies.
     allowed = flags.new_data and not (
         settings.restarted and settings.stored.get("new_data") and not is_new_branch
     )
@@ -87,14 +87,14 @@ def check_data(plan: Plan, folder: RunFolder, now: dict[str, Any]) -> str | None
 
 
 def check_classes(source: Path, now: list[str] | None) -> None:
-    """For an evaluation. Training may well start from weights that have learnt other classes."""
+    """Refuse to evaluate weights of other classes. Training may start from such weights."""
     before = folder.read_data().get("classes") if (folder := run_of(source)) else None
     if before and now and before != now:
         raise InputError(f"{source} was trained on other classes: {class_change(before, now)}")
 
 
 def check_scales(source: Path, net: nn.Module) -> None:
-    """For a checkpoint that holds only adapters."""
+    """Refuse adapters that were trained at another scale, for a checkpoint that holds only adapters."""
     stored = folder.read() if (folder := run_of(source)) else {"run": {}}
     before = stored["run"].get("scales")
     if before is None and stored.get("task") == "hf" and (rank := stored.get("lora_rank")):
@@ -107,7 +107,7 @@ def check_scales(source: Path, net: nn.Module) -> None:
 
 
 def check_output_adapter(source: Path, saved: Collection[str], net: nn.Module) -> None:
-    """For weights that come without their run's flags.json, or against a flag that the user gave."""
+    """Refuse weights that disagree with --lora_output, as they can without a flags.json or if it is typed."""
     before, now = (any(".lm_head.lora_" in name for name in names) for names in (saved, net.state_dict()))
     if before != now and adapters.has_adapters(net) and any(".lora_" in name for name in saved):
         raise InputError(
@@ -117,7 +117,7 @@ def check_output_adapter(source: Path, saved: Collection[str], net: nn.Module) -
 
 
 def check_base(source: Path, checksum: int) -> None:
-    """For a checkpoint that holds only adapters. The checksum is known once the frozen weights are loaded."""
+    """Refuse a changed base model under saved adapters. Call this once the frozen weights are loaded."""
     if (folder := run_of(source)) and folder.read()["run"].get("base", checksum) != checksum:
         raise InputError(
             f"the frozen weights are not those that the adapters of {folder.path} were trained on, and its "

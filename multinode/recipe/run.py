@@ -1,4 +1,4 @@
-"""One job's part of a run, as our two scripts see it. set_up.py makes it."""
+"""One job's part of a run, as vanilla.py and lightning_train.py see it. set_up.py builds it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +49,7 @@ class Run:
 
     @property
     def flags(self) -> Flags:
-        """With a value for each that was left at "auto"."""
+        """The flags, with the plan's value for each that was left at "auto"."""
         return self.plan.flags
 
     @property
@@ -77,7 +77,7 @@ class Run:
         return self.flags.save_intervals()[0]
 
     def save_due(self) -> bool:
-        """At the end of a step: by --checkpoint_every, by the clock, or since it is the last."""
+        """Whether to save after this step: by --checkpoint_every, by the clock, or since it is the last."""
         return parts_of(self.job).steps.end_of_step(self.save_every).save
 
     def validation_due(self, step: int) -> bool:

@@ -77,11 +77,11 @@ def start_logging(run: Run, model: nn.Module) -> RunLog:
 def record(run: Run, module: TaskModule) -> str:
     """Write flags.json and data.json, and return the run's id."""
     stored, folder, done = run.plan.settings.stored, run.folder, run.origin.done
-    if not stored and folder.exists():  # another job was quicker
+    if not stored and folder.exists():  # another job has created the run meanwhile
         raise folder.taken()
     if run.data.fingerprint and (run.data.since == done or not folder.data.exists()):
         folder.write_data(run.data.fingerprint | {"since": run.data.since})
-    # This comes first, or a restart just after flags.json appears would take the run for someone else's.
+    # Note this before writing flags.json, or a restart in between would take the run for another job's.
     records.note(recorded=True)
     if not isinstance(run.train_batches, Stream) and not run.layout.splits_model:
         records.note(global_batch_size=run.plan.global_batch_size)  # so that a restart may use fewer nodes
@@ -92,7 +92,7 @@ def record(run: Run, module: TaskModule) -> str:
 
 
 def open_metrics(run: Run, run_id: str) -> Metrics:
-    """They also keep a run that has diverged from being saved."""
+    """Open the metrics, and let their divergence check keep a diverged run from being saved."""
     job, flags, plan, origin = run.job, run.flags, run.plan, run.origin
     health = DivergenceCheck(job, run.scaler, flags.skip_bad_steps, run.train_batches, run.path)
     writers, parameters = [], plan.facts.trained + plan.facts.frozen
@@ -113,7 +113,7 @@ def open_metrics(run: Run, run_id: str) -> Metrics:
 
 
 def sends_gradients_as_they_come(flags: Flags) -> bool:
-    """DDP and ZeRO-1 send them in a fixed order, and Horovod pairs them by name."""
+    """Whether gradients are sent in backward order. DDP and ZeRO-1 fix the order, and Horovod uses names."""
     if flags.strategy.startswith("deepspeed"):
         zero = deepspeed_json.for_engine(flags)[deepspeed_json.ZERO]
         return zero["stage"] > 1 or bool(zero.get("overlap_comm"))

@@ -40,7 +40,7 @@ def describe_jump(old: Flags, new: Flags, task: Task, done: int) -> list[str]:
 
 
 class Schedule(LRScheduler):
-    """lr_factor() as a scheduler. Its only state is the step, so a resumed run may change the rest."""
+    """lr_factor() as a scheduler. Its only state is the step, so a resumed run may change its flags."""
 
     follows_step = True
 

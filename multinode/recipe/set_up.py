@@ -73,7 +73,7 @@ def plan_run(
 
 
 def open_run(plan: Plan, job: Job, net: nn.Module, train: Batches, val: Batches) -> Run:
-    """Check the data, lock the folder of a stored run or make that of a branch, and find the checkpoint."""
+    """Check the data, lock a stored run's folder or create a branch's, and find the checkpoint."""
     flags, task, parts = plan.flags, plan.settings.task, parts_of(job)
     folder = RunFolder(flags.out_dir / str(flags.run_name))
     if flags.dev and not flags.profile and not flags.dry_run and job.rank == 0:
@@ -150,7 +150,7 @@ def summary(run: Run, doubt: str | None) -> str:
 def check_data(
     plan: Plan, job: Job, folder: RunFolder, train: Batches, val: Batches
 ) -> tuple[dict[str, Any], bool]:
-    """Their fingerprint, and whether it differs from that of the run so far."""
+    """The data's fingerprint, and whether it differs from the one that the run has stored."""
     if plan.flags.dev or plan.flags.eval_only:
         return {}, False
     job.mark("checking the data", slow=True)
@@ -182,7 +182,7 @@ def make_batches(settings: Settings, job: Job, layout: Layout, dataset: Any) -> 
 
 
 def connect_data_ranks(task: Task, net: nn.Module, plan: Plan, job: Job) -> Gathering:
-    """For what needs all samples of a batch: BatchNorm, and the loss of a GlobalBatch."""
+    """Connect the data-parallel ranks for BatchNorm and GlobalBatch, which need all samples of a batch."""
     layout, flags, group = plan.layout, plan.flags, None
     if layout.splits_model or (job.device.type == "cpu" and not flags.dry_run):
         batchnorm.refuse_torchs_own(net)

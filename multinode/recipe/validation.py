@@ -68,7 +68,7 @@ class Validation:
         ema_from: Path | None,
         best: Best | None,
     ) -> None:
-        """An evaluation reads the average from the checkpoint `ema_from`."""
+        """Under --eval_only, the averaged weights come from the checkpoint `ema_from`."""
         self.job, self.task, self.batches, self.gathering = job, plan.settings.task, batches, gathering
         self.limit, self.ema, self.ema_from, self.best = plan.flags.eval_samples, ema, ema_from, best
         self.order, self.steps = order, parts_of(job).steps
@@ -99,7 +99,7 @@ class Validation:
                 yield batch
 
     def out_of_time(self) -> bool:
-        """Whether a signal or the time limit calls for leaving it undone. All ranks ask together."""
+        """Whether a signal or the time limit means abandoning the validation. All ranks ask together."""
         return self.steps.vote_again().out_of_time
 
     def add(self, values: Mapping[str, Any], weight: float) -> None:
@@ -115,7 +115,7 @@ class Validation:
             self.ema.swap(False)
 
     def result(self) -> dict[str, float]:
-        """Over all ranks, as val_loss and so on."""
+        """The metrics over all ranks, under names such as val_loss."""
         self.close()
         self.order.compare()
         row: dict[str, float] = {}
@@ -128,7 +128,7 @@ class Validation:
 
     def compute(self, metric: Any) -> Any:
         def gather(state: Tensor, group: object = None) -> list[Tensor]:
-            # A rank that had only padding offers an empty float, which would turn whole numbers into floats.
+            # A rank that had only padding has an empty float state, which would turn integers into floats.
             states = [one.to(state.device) for one in self.job.gather(state.cpu())]
             return [one for one in states if one.numel()] or states
 
