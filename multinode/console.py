@@ -14,7 +14,7 @@ def say(text: str) -> None:
 
 
 def complain(message: str) -> None:
-    """For what ends or restarts a job. It goes to the standard error, with our name in front."""
+    """Print a failure or a notice about the job to stderr, with "multinode:" in front."""
     sys.stdout.flush()
     print(f"multinode: {message}", file=sys.__stderr__, flush=True)  # torch's excepthook replaces sys.stderr
 

@@ -3,7 +3,7 @@
 from multinode.errors import InputError
 
 # The last release that changed what vanilla.py, lightning_train.py or configs/restart.sh call in the package.
-# Each of them names it, so change it there too.
+# Each of those files states this version, so change it there too.
 SCRIPTS_VERSION = "0.4"
 
 

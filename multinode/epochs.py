@@ -24,9 +24,9 @@ ENTRY = "place in the epoch"  # in each rank's file of a checkpoint
 class Epochs:
     """`for epoch in epochs:`, and inside it `for number, batch in epochs.enumerate(loader):`.
 
-    It restores `state`, and saves it when that is due, after `every` steps, and at the end. After a signal it
-    saves, requeues the job if that was USR1, and exits. With check_order=False, a resumed job only warns if
-    the sampler gives another order.
+    Epochs restores `state`, and saves it when the clock asks, every `every` steps, and at the end. After a
+    signal it saves, requeues the job if the signal was USR1, and exits. With check_order=False, a resumed job
+    only warns if the sampler gives another order.
     """
 
     def __init__(
@@ -40,7 +40,8 @@ class Epochs:
         self.place = Place(self.job, check_order, self.steps.seconds_left)
         checkpoints.restore(state)
         self.path = checkpoints.latest()
-        self.saved = read_place(self.path, self.job.rank) if self.path else {}  # until the place is found
+        # The saved place in the epoch, which is emptied once the loader has resumed.
+        self.saved = read_place(self.path, self.job.rank) if self.path else {}
         self.trainable = {name: weight.requires_grad for name, weight in parameters(state).items()}
         self.freeze_as(self.saved)
         self.epoch = self.saved.get("epoch", 0)
@@ -84,7 +85,7 @@ class Epochs:
         batches = self.resume(self.reader) if self.saved else iter(self.reader)
         try:
             if self.in_step and not self.accumulating:  # optimizer.step() came after the last epoch's batches
-                self.steps.vote_again()  # since that step has taken a whole epoch
+                self.steps.vote_again()  # that step took a whole epoch, so its first vote is stale
                 self.end_step()
             for batch in batches:
                 if self.accumulating:
@@ -108,7 +109,7 @@ class Epochs:
         end, self.in_step = self.steps.end_of_step(self.every), False
         if end.save:
             self.save(begun=True)
-        if end.interrupted:  # this exits, so that what follows the loop never takes half an epoch for a whole
+        if end.interrupted:  # exit, so that the code after the loop never treats half an epoch as a whole one
             self.job.finish()
             sys.exit(0)
 
@@ -137,7 +138,7 @@ class Epochs:
             )
 
     def freeze_as(self, place: dict[str, Any]) -> None:
-        """A line such as `if epoch == 2: unfreeze()` does not run again in a later epoch."""
+        """Restore requires_grad, since a line such as `if epoch == 2: unfreeze()` does not run again."""
         for name, weight in parameters(self.state).items():
             if name in place.get("requires_grad", {}):
                 weight.requires_grad_(place["requires_grad"][name])
@@ -145,7 +146,8 @@ class Epochs:
     def resume(self, reader: Reader) -> Iterator[Any]:
         assert self.path
         saved, self.saved = self.saved, {}
-        if saved["begun"]:  # it has begun a second time, and may have reset a sum or stepped a scheduler
+        # The epoch's opening lines ran twice, and may have reset a sum or stepped a scheduler.
+        if saved["begun"]:
             load.read_state(self.state, self.path, self.job, again=True)
             self.freeze_as(saved)
         self.place.adapt(saved)
@@ -179,7 +181,7 @@ def read_place(checkpoint: Path, rank: int) -> dict[str, Any]:
         return dict(place)
     if not (places := extras.shared(checkpoint).get(ENTRY)):
         raise InputError(f"{checkpoint} was not saved by Epochs, so it has no place in an epoch")
-    old = places[rank % len(places)]  # format 2 has all ranks' in one list
+    old = places[rank % len(places)]  # format 2 keeps every rank's place in one list
     own = {"count": old["trained"], "running": old["epoch"] > 0} | {
         key: old[key] for key in old.keys() & {"state"}
     }

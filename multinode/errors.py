@@ -17,7 +17,7 @@ class InputError(JobError):
 
 
 class Deadlock(JobError):
-    """The cause is a rare race, so the job may well go on after a restart."""
+    """A deadlock from a rare race, so a restart is likely to succeed."""
 
 
 def need(module: str, wanted_by: str) -> Any:

@@ -28,7 +28,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def checked_lines(lines: Iterable[str], path: Path) -> Iterator[str]:
-    """For text that was decoded with surrogateescape, which lets a bad byte's line be named."""
+    """Refuse a line that is not UTF-8, by its number. The text must be decoded with surrogateescape."""
     for number, line in enumerate(lines, 1):
         try:
             line.encode()
@@ -42,7 +42,7 @@ def read_text(path: Path) -> str:
 
 
 def read_config_text(path: Path) -> str:
-    """A file of settings. A large one is some other file, which could take minutes to parse."""
+    """Read a file of settings. A large file is surely the wrong one, and could take minutes to parse."""
     path = as_started(path)
     if os.path.isfile(path) and path.stat().st_size > LARGEST_CONFIG:
         raise InputError(f"{path} is larger than 1 MB, which is the limit for a file of settings")
@@ -59,7 +59,7 @@ def as_started(path: Path) -> Path:
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    """The JSON lines that jobs have appended, but for one that a crash or a full disk has cut short."""
+    """The JSON lines that jobs have appended, except any that a crash or a full disk has cut short."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):
@@ -74,7 +74,7 @@ def saved_steps(run: Path) -> list[int]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Give a full disk a sentence, not a traceback."""
+    """Turn a write error, such as a full disk, into a JobError that needs no traceback."""
     try:
         yield
     except OSError as error:
@@ -112,7 +112,7 @@ def refuse_newer(version: int, known: int, file: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """For what can be made again. All nodes must see it."""
+    """The folder for files that can be recreated. All nodes must see it."""
     return Path(os.environ.get("MULTINODE_CACHE") or Path.home() / ".cache/multinode")
 
 
@@ -123,7 +123,7 @@ def shipped() -> Path:
 
 
 def project_file(name: str) -> Path:
-    """The user's own copy of one of those files, beside the running script or here, or else ours."""
+    """The user's copy of a shipped file, beside the script or in the working directory, or else ours."""
     places = (Path(sys.argv[0]).resolve().parent / name, Path.cwd() / name)
     return next((path for path in places if path.exists()), shipped() / name)
 
@@ -150,7 +150,7 @@ def exiting_on_signals() -> Iterator[None]:
 
 
 def all_may_read(files: Iterable[Path], copy: Path) -> bool:
-    """Whether everyone may read the files. Folders above `copy` are skipped, since they guard it too."""
+    """Whether everyone may read the files. Folders above `copy` are skipped, as they guard the copy too."""
 
     @functools.lru_cache(2**16)
     def is_open(path: Path) -> bool:
