@@ -71,7 +71,7 @@ class Batch(Job):
         submission = cluster.start("sbatch", "--parsable", *arguments, env=env)
         assert submission.process.wait() == 0, submission.log
         self.cluster, self.tag, self.id = cluster, submission.tag, submission.log.split()[-1]
-        self.path = cluster.folder / f"slurm-{self.id}.out"
+        self.path, self.earlier = cluster.folder / f"slurm-{self.id}.out", submission.earlier
 
     @property
     def log(self):
