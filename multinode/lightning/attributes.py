@@ -38,6 +38,7 @@ class Attributes:
         self.initial: dict[tuple[str, str], Any] = {}  # the stamps that a resumed job has before it restores
         self.at_epoch_start: dict[tuple[str, str], Any] = {}
         self.identities: dict[tuple[str, str], int] = {}  # the id() of each initial value
+        self.before_hooks: dict[tuple[str, str], int] = {}  # the id() of each before on_train_epoch_start()
 
     def stamps(self, of: Callable[[Any], Any] | None = None) -> dict[tuple[str, str], Any]:
         return {
@@ -56,6 +57,9 @@ class Attributes:
 
     def start(self) -> None:
         self.initial, self.identities = self.stamps() | self.initial, self.stamps(id)
+
+    def before_start_hooks(self) -> None:
+        self.before_hooks = self.stamps(id)
 
     def start_epoch(self) -> None:
         self.at_epoch_start = self.stamps()
@@ -84,7 +88,9 @@ class Attributes:
                     is_own = (
                         is_users(owner) and not hasattr(type(owner), name) and not isinstance(value, Tensor)
                     )
-                    if is_own or isinstance(value, nn.Module):
+                    # A resumed job runs this epoch's start hooks again, and gets the functions that they set.
+                    comes_back = callable(value) and now == before != self.before_hooks.get((label, name))
+                    if (is_own or isinstance(value, nn.Module)) and not comes_back:
                         lost.append(f"{type(owner).__name__}.{name} holds {error}")
                         if isinstance(value, COLLECTIONS) and now != before:
                             collected.append(lost[-1])

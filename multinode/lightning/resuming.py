@@ -32,6 +32,7 @@ class RankState:
         add_hook = functools.partial(position.add_hook, self.trainer, callback)
         add_hook("before the data is set up", lambda _: self.data.note_setup())
         add_hook("before the first iterator", lambda _: self.data.follow())
+        add_hook("before on_train_epoch_start", lambda _: self.attributes.before_start_hooks())
         add_hook("after on_train_epoch_start", lambda _: self.attributes.start_epoch())
         add_hook("before a batch", lambda _: self.before_batch())
 
