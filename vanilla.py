@@ -76,9 +76,7 @@ def train(run: Run, job: Job, net: nn.Module) -> None:
     if run.origin.validate_first:
         validate(run, job, engine.module, log.metrics)
 
-    for step in job.steps(
-        done, run.origin.last_step
-    ):  # after a signal, this ends at the same step on every rank
+    for step in job.steps(done, run.origin.last_step):  # after a signal, all ranks end at the same step
         for group, peak in zip(groups, peak_rates, strict=True):
             group["lr"] = peak * lr_factor(step, flags, run.task)
         batches = next(loader)

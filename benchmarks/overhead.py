@@ -22,8 +22,8 @@ from benchmarks.timing import LOG_EVERY, ROOT, words
 from multinode import Task
 
 STEPS = 1000
-SHAPES = [(1, 1), (1, 12), (75, 1)]  # weight tensors and batch size; nanoGPT's 124M model has 75
-WORKERS = {"cpu": 0, "cuda": 4}
+# Weight tensors, batch size, loader workers and ranks. nanoGPT's 124M model has 75 tensors.
+CASES = [(1, 1, 0, 1), (1, 12, 0, 1), (75, 1, 0, 1), (1, 12, 1, 1), (1, 12, 1, 2)]
 
 
 class Scale(nn.Module):
@@ -48,14 +48,29 @@ class Idle(Task):
         return model(batch).mean()
 
 
-def bare(task: Idle, device: str, batch_size: int) -> float:
+def bare(tensors: int, batch_size: int, workers: int, ranks: int, device: str) -> float:
     """The milliseconds of a step in the loop of a tutorial, which clips and logs as ours does."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = Path(folder), tensors, batch_size, workers, ranks, device
+        torch.multiprocessing.spawn(bare_rank, arguments, ranks)
+        return float(Path(folder, "ms").read_text())
+
+
+def bare_rank(
+    rank: int, folder: Path, tensors: int, size: int, workers: int, ranks: int, device: str
+) -> None:
+    torch.multiprocessing.set_start_method("fork", force=True)  # for the workers, as in a plain script
+    task = Idle(tensors=tensors)
     model = task.build_model().to(device)
+    if ranks > 1:
+        torch.set_num_threads(1)
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    sampler = RandomSampler(samples := task.datasets()[0], num_samples=STEPS * batch_size)
-    options: dict[str, Any] = {"num_workers": WORKERS[device], "pin_memory": device == "cuda"}
+    sampler = RandomSampler(samples := task.datasets()[0], num_samples=STEPS * size)
+    options: dict[str, Any] = {"num_workers": workers, "pin_memory": device == "cuda"}
     times = []
-    for step, batch in enumerate(DataLoader(samples, batch_size, sampler=sampler, **options), 1):
+    for step, batch in enumerate(DataLoader(samples, size, sampler=sampler, **options), 1):
         loss = task.loss(model, batch.to(device, non_blocking=True))
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -64,15 +79,17 @@ def bare(task: Idle, device: str, batch_size: int) -> float:
         if step % LOG_EVERY == 0:
             loss.item()
             times.append(time.perf_counter())
-    return 1000 * statistics.median(b - a for a, b in itertools.pairwise(times)) / LOG_EVERY
+    if rank == 0:
+        seconds = statistics.median(b - a for a, b in itertools.pairwise(times)) / LOG_EVERY
+        (folder / "ms").write_text(str(1000 * seconds))
 
 
-def ours(script: str, task: Idle, device: str, batch_size: int) -> float:
+def ours(script: str, tensors: int, batch_size: int, workers: int, ranks: int, device: str) -> float:
     """The same of a script, by its own metrics."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = words(task=__file__, tensors=task.tensors, accelerator=device, devices=1, precision="fp32")
+        flags = words(task=__file__, tensors=tensors, accelerator=device, devices=ranks, precision="fp32")
         flags += words(batch_size=batch_size, max_steps=STEPS, lr=1e-6, log_every=LOG_EVERY, eval_every=0)
-        flags += words(workers=WORKERS[device], out_dir=folder, run_name="idle", wandb="disabled")
+        flags += words(workers=workers, out_dir=folder, run_name="idle", wandb="disabled")
         subprocess.run([sys.executable, script, *flags], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
         rows = map(json.loads, Path(folder, "idle", "metrics.jsonl").read_text().splitlines())
         return statistics.median(row["step_ms"] for row in rows if "step_ms" in row)
@@ -80,13 +97,15 @@ def ours(script: str, task: Idle, device: str, batch_size: int) -> float:
 
 def main(scripts: list[str], rehearse: bool, rounds: int) -> None:
     device = "cuda" if torch.cuda.is_available() and not rehearse else "cpu"
-    for script, (tensors, batch_size) in itertools.product(scripts, SHAPES):
-        case = Idle(tensors=tensors), device, batch_size
+    cases = CASES if device == "cpu" else [(tensors, size, 4, 1) for tensors, size, *_ in CASES[:3]]
+    for script, (tensors, batch_size, workers, ranks) in itertools.product(scripts, cases):
+        case = tensors, batch_size, workers, ranks, device
         pairs = [(ours(script, *case), bare(*case)) for _ in range(rounds)]
         step, least = map(statistics.median, zip(*pairs, strict=True))
         print(
-            f"{script} on {device}, {tensors} weight tensors, batch {batch_size}: {step:.3f} ms per step "
-            f"against {least:.3f} ms in the bare loop, so {step - least:.3f} ms are ours",
+            f"{script} on {device}, {tensors} weight tensors, batch {batch_size}, {workers} workers, "
+            f"{ranks} ranks: {step:.3f} ms per step against {least:.3f} ms in the bare loop, "
+            f"so {step - least:.3f} ms are ours",
             flush=True,
         )
 

@@ -18,7 +18,7 @@ PLACES = {  # (is a method of the epoch loop, the method's name, our hook runs b
     "before the data is set up": (False, "setup_data", True),
     "before the first iterator": (False, "_load_combined_loader_states", True),
     "after on_train_start": (False, "on_run_start", False),
-    "before on_train_epoch_start": (False, "advance", True),
+    "before on_train_epoch_start": (False, "on_advance_start", True),
     "after on_train_epoch_start": (False, "advance", True),
     "before an epoch's batches": (True, "on_run_start", False),
     "before a batch": (True, "advance", True),
