@@ -77,7 +77,7 @@ if __name__ == "__main__":
     L.seed_everything(0)
     trainer = L.Trainer(
         **placement(job),  # changed, with autosave among the callbacks
-        callbacks=[autosave, EarlyStopping("val_loss")],
+        callbacks=[autosave, EarlyStopping("val_loss", strict=False)],
         accelerator=args.accelerator,
         strategy="ddp",  # or multinode.strategies.for_lightning("fsdp", job), for portable checkpoints
         max_steps=args.steps,

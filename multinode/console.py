@@ -9,7 +9,7 @@ tqdm.monitor_interval = 0  # tqdm would start a thread of its own
 
 
 def say(text: str) -> None:
-    tqdm.write(text)
+    tqdm.write(text, nolock=True)  # its lock would fix multiprocessing's start method
     sys.stdout.flush()
 
 

@@ -19,6 +19,11 @@ class StepEnd(NamedTuple):
     out_of_time: bool  # whether to abandon long work too, such as a validation
 
 
+def save_is_due(vote: Vote) -> bool:
+    """A reason to save that is added here holds for every loop, and for `checkpoints.due`."""
+    return vote.save_due
+
+
 def decide(step: int, last: float, vote: Vote, every: int = 0, before: int | None = None) -> StepEnd:
     """A save is due at each multiple of `every` since `before`, which is the step that ended last.
 
@@ -29,4 +34,4 @@ def decide(step: int, last: float, vote: Vote, every: int = 0, before: int | Non
     on_interval = every > 0 and step // every > (step - 1 if before is None else before) // every
     # After TERM, Slurm kills within seconds. After USR1 at the last step, there is still time to validate.
     out_of_time = vote.reason == "stop" or vote.late or cut_short
-    return StepEnd(is_last or vote.save_due or on_interval, is_last, interrupted, cut_short, out_of_time)
+    return StepEnd(is_last or save_is_due(vote) or on_interval, is_last, interrupted, cut_short, out_of_time)

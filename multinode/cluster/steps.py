@@ -105,7 +105,7 @@ class Steps:
     def clock_asks_for_a_save(self) -> bool:
         """Unlike end_of_step(), this still lets a later signal end the present step."""
         vote = self.voting.result()
-        return vote.save_due and not vote.reason
+        return step_end.save_is_due(vote) and not vote.reason
 
     def vote_again(self) -> StepEnd:
         """Vote again, to catch a signal that came after the step began. All ranks call this together."""

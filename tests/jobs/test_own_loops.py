@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import Forked, beyond, steps_saved
+from harness import Command, Forked, beyond, steps_saved
 
 from multinode.cluster.watch.timeline import launches
 
@@ -232,3 +232,11 @@ def test_with_no_interval_all_ranks_save_when_the_measured_cost_allows(loop, run
     loop(2, code).wait().ok()
     (launch,) = launches(run)
     assert steps_saved(run) == [1] and launch["pause_seconds"] >= 1
+
+
+def test_the_scripts_excepthook_runs_and_its_start_method_stays_open(tmp_path):
+    hook = "import sys, tqdm\nsys.excepthook = lambda kind, *_: open(kind.__name__, 'w')\n"
+    code = "job.say('hello')\ntorch.multiprocessing.set_start_method('spawn')\nraise KeyError('planned')"
+    (tmp_path / "loop.py").write_text(hook + START + code)
+    assert Command(tmp_path, [sys.executable, "loop.py"]).wait().failed("planned").log.count("Traceback") == 1
+    assert (tmp_path / "KeyError").exists()

@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import io
 import json
 import mmap
 import os
@@ -53,7 +54,7 @@ class Probe:
         self.words = memoryview(self.memory).cast("q")
         self.sending, self.looking = _thread.allocate_lock(), _thread.allocate_lock()
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.unchanged = self.may_train = False
+        self.unchanged = self.may_train = self.reporting = False
         self.hook: Any = None
         self.welcome: dict[str, Any] = {}  # what a monitor that has started this script knows of the job
         self.on_exception: Callable[[BaseException], None] | None = None
@@ -61,7 +62,8 @@ class Probe:
         # A loader worker that kept the connection would hide the death of its rank.
         os.register_at_fork(after_in_child=self.disconnect)
         faulthandler.enable(2, all_threads=False)  # without this, a crash in C code leaves no stack
-        sys.excepthook = self.report_exception
+        self.earlier_hook: Any = None
+        self.take_excepthook()
         atexit.register(self.stop)
         # Unlike a Thread, this is hidden from threading.enumerate().
         _thread.start_new_thread(self.listen, ())
@@ -76,9 +78,14 @@ class Probe:
     def join(self, on_exception: Callable[[BaseException], None], on_end: Callable[[Any], None]) -> None:
         """From now on the script counts its own steps, and the two callbacks end it after a failure."""
         self.unchanged, self.on_exception, self.on_end = False, on_exception, on_end
-        sys.excepthook = self.report_exception
+        self.take_excepthook()
         if self.hook:
             self.hook.remove()
+
+    def take_excepthook(self) -> None:
+        if sys.excepthook not in (sys.__excepthook__, self.report_exception):
+            self.earlier_hook = sys.excepthook  # such as a crash reporter's
+        sys.excepthook = self.report_exception
 
     def read_welcome(self) -> dict[str, Any]:
         self.welcome = self.welcome or self.answers.get()
@@ -153,8 +160,14 @@ class Probe:
     def report_exception(self, kind: type, error: BaseException, trace: TracebackType | None) -> None:
         """The monitors print the first rank's exception, and only log the exceptions that it causes."""
         if os.getpid() != self.pid or self.connection < 0 or not trace or not script_is_over():
-            sys.__excepthook__(kind, error, trace)
-        elif self.on_exception:
+            return sys.__excepthook__(kind, error, trace)
+        if self.reporting:  # the earlier hook has called this one in turn
+            return
+        if self.earlier_hook:
+            self.reporting = True
+            with contextlib.suppress(BaseException), contextlib.redirect_stderr(io.StringIO()):
+                self.earlier_hook(kind, error, trace)  # muted, since the monitor prints the traceback
+        if self.on_exception:
             self.on_exception(error)
         elif kind is KeyboardInterrupt:
             sys.__excepthook__(kind, error, trace)
