@@ -11,7 +11,7 @@ def refuse_other_version(file: str, version: str | None) -> None:
     if version != SCRIPTS_VERSION:
         raise InputError(
             f"your copy of {file} was written for multinode {version or 'before 0.4'}, and the installed "
-            f"package needs that of {SCRIPTS_VERSION}. Move vanilla.py, lightning_train.py, configs/restart.sh "
-            "and constraints.txt aside, run `multinode new .` in your project, and carry your edits over. Or "
-            "install the version of multinode that constraints.txt names."
+            f"package needs that of {SCRIPTS_VERSION}. Move vanilla.py, lightning_train.py, "
+            "configs/restart.sh and constraints.txt aside, run `multinode new .` in your project, and carry "
+            "your edits over. Or install the version of multinode that constraints.txt names."
         )

@@ -136,7 +136,7 @@ def test_what_a_resumed_run_may_change(train, tiny, run):
     train("vanilla", 1, AGAIN, seed=1).refused("--seed=1", "--seed=42")
     train("vanilla", 1, AGAIN, data=ROOT / "LICENSE").refused("LICENSE", "corpus.txt")
     train("vanilla", 1, AGAIN, global_batch_size=48).refused("=48", "=24")
-    assert train("vanilla", 1, AGAIN).ok().ended == (4, "done")
+    assert "Finished at step 4" in train("vanilla", 1, AGAIN).ok().log
     assert (run / "flags.json").read_text() == before
     log = train("vanilla", 1, AGAIN, max_steps=6, lr=0.01).ok().log
     assert "--max_steps was 4, and is now 6" in log and "--lr was 0.003, and is now 0.01" in log

@@ -34,7 +34,7 @@ def test_a_validation_that_fails_loses_no_training(train, tiny, run, script, fau
     result = train(script, 2, flags, env={"FAULT": f"validation_{fault}:1:{2 * step}"})
     result.failed("multinode: rank 1 on", f"step {step}, validating", "--resume")
     assert steps_saved(run)[-1] == step
-    assert train(script, 2, AGAIN).ok().ended == (20, "done")
+    assert "Finished at step 20" in train(script, 2, AGAIN).ok().log
     assert validated(run) == [8, 16, 20]
     bare.follows(run, tiny)
 

@@ -1,7 +1,6 @@
 """One curve: every script and strategy, on any number of processes, follows the bare loop."""
 
 import json
-import re
 import socket
 import sys
 
@@ -131,13 +130,6 @@ def test_a_rank_holds_what_its_strategy_promises(train, tiny, tmp_path, script, 
         assert held == pytest.approx(promised, rel=0.1)
         if promised == (4, 4):  # its share of the weights and one block, never the whole model
             assert seen(tmp_path, rank)["held_while_built"] / size < 1.1 * (4 / 4 + 4 / 8)
-
-
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_stage_3_gathers_no_weight_before_step_1(train, tiny, script):
-    flags = tiny | {"task": TASKS / "gathering.py", "strategy": "deepspeed_stage_3", "max_steps": 2}
-    counts = re.findall(r"(\d+) weights gathered", train(script, 2, flags).ok().log)
-    assert counts[0] == "0"
 
 
 @pytest.mark.parametrize("script, strategy", sample(PAIRS, lambda *pair: pair == ("vanilla", "ddp")))

@@ -46,12 +46,7 @@ class ScriptMonitor(Monitor):
         if signal.SIGUSR1 in signals.received:
             self.meet_time_limit(own.step)
         verdict = super().decide()
-        if (
-            own.step
-            and own.runs
-            and not own.handles_usr1
-            and any("lightning" in name for name in own.libraries)
-        ):
+        if own.trains_without_usr1 and any("lightning" in name for name in own.libraries):
             return verdict._replace(notices={"lightning": LIGHTNING, **verdict.notices})
         return verdict
 

@@ -189,6 +189,8 @@ class Probe:
         if getattr(torch.compiler, "is_compiling", bool)() or self.connection < 0:
             return
         step = self.words[0] = self.words[1] = self.words[1] + 1
+        if step == 1:
+            self.send(state={"trains_without_usr1": not callable(signal.getsignal(signal.SIGUSR1))})
         if step <= WARM_UP + 1:
             meant = os.environ.get("MULTINODE_INDEPENDENT_RANKS") == "1"
             self.may_train = self.may_train or meant or has_group()

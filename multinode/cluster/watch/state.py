@@ -22,6 +22,7 @@ class State(NamedTuple):
     compiling: bool = False
     spawning: bool = False  # it has started processes by torch.multiprocessing.spawn
     alone: bool = False  # it has trained past a warm-up with no process group
+    trains_without_usr1: bool = False  # it had no handler for USR1 at its first step
     libraries: list[str] = []
     entered: dict[str, int] = {}  # the number of each group's last collective
     pending: list[list[Any]] = []  # the collectives that may be unfinished

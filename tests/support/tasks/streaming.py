@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from multinode import Task, TensorParallel
+from multinode.cluster.steps import Steps
 from multinode.data import replay
 
 SHARDS = [range(31), range(31, 40), range(40, 48)]
@@ -47,7 +48,7 @@ class Streaming(Task, TensorParallel):
     def datasets(self):
         # These stand in for a replay that is too long for the job.
         if os.environ.get("LATE"):  # on rank 1 alone, which the others must follow
-            replay.half_the_time_left = lambda job: 0 if job.rank == 1 else math.inf
+            Steps.seconds_left = lambda steps: 0 if steps.group.rank == 1 else math.inf
         if name := os.environ.get("SIGNAL"):
             replay.AFTER_SIGNAL = 0
             os.kill(os.getpid(), signal.Signals[name])
