@@ -40,8 +40,9 @@ def copy_of(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["vanilla.py", "lightning_train.py"])
-def test_a_copy_of_an_older_script_stops_at_once(python, copy_of, tiny, run, tmp_path, name):
-    python(copy_of(name, tmp_path / name), tiny).wait().refused(f"copy of {name}", "multinode new")
+def test_a_copy_of_an_older_script_stops_at_once(shell, copy_of, tiny, run, tmp_path, name):
+    job = shell(sys.executable, copy_of(name, tmp_path / name), *words(tiny))
+    job.wait().refused(f"copy of {name}", "multinode new")
     assert not run.parent.exists()
 
 

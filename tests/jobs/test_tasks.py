@@ -157,7 +157,9 @@ def test_the_workers_of_a_validation_end_with_it(start, tiny, held):
     flags = tiny | {"task": TASKS / "faulty.py", "workers": 2, "eval_every": 1}
     job = start("lightning", 1, flags, env={"FAULT": "hold:0:9"})
     held()
-    assert job.log.count("val_loss") == 4 and len(job.processes()[0].children()) == 2  # training's own
+    rank = job.processes()[0]
+    workers = [child for child in rank.children() if child.cmdline() == rank.cmdline()]
+    assert job.log.count("val_loss") == 4 and len(workers) == 2  # training's own
     job.processes()[0].terminate()
     job.wait().ok()
 

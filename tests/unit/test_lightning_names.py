@@ -13,7 +13,7 @@ from multinode.lightning import JobStrategy, model_checkpoints, position
 @pytest.mark.parametrize("name", FIVE)
 def test_a_strategys_private_methods_are_lightnings(name):
     need_strategy(name)
-    strategy = importlib.import_module(f"multinode.strategies.{name}.lightning").Strategy
+    strategy = importlib.import_module(f"multinode.strategies.{name}.{name}_strategy").Strategy
     theirs = [base for base in strategy.__mro__ if base.__module__.startswith("lightning.")]
     ours = [name for name, value in (vars(JobStrategy) | vars(strategy)).items() if callable(value)]
     private = [name for name in ours if name.startswith("_") and name != "__deepcopy__"]
