@@ -1,10 +1,10 @@
 # Each target sets up .venv if it has to. The site file comes first: on Snellius it loads the modules.
 SHELL := bash
 PYTHON ?= python3
-SITE := source configs/site.sh &&
+SITE := multinode_make=1; source configs/site.sh &&
 PYTEST := $(SITE) .venv/bin/python -m pytest --numprocesses=2 --dist=worksteal
-PYTEST_VISION := $(subst .venv,.venv-vision,$(PYTEST))
-VISION_TESTS = $$(grep -rl --include='*.py' mark.vision tests)
+PYTEST_NEWEST := $(subst .venv,.venv-newest,$(PYTEST))
+NEWEST_TESTS = $$(grep -rlE --include='*.py' 'mark.(vision|newest)' tests)
 
 .PHONY: demo install horovod horovod-nccl test quick matrix gpu gpu-wheels lint docs test-tools
 
@@ -24,28 +24,31 @@ install: .venv/installed
 horovod: $(if $(VIRTUAL_ENV),,install)
 	$(SITE) bash multinode/strategies/horovod/build.sh "$$VIRTUAL_ENV/bin/python"
 
-# torchvision works only beside the build of torch that it was made for. So its tests have an environment of
-# their own, with the newest torch that is allowed.
-.venv-vision/installed: pyproject.toml
-	$(SITE) $(PYTHON) -m venv .venv-vision
-	$(SITE) .venv-vision/bin/python -m pip install --quiet $${TORCH_INDEX:+--extra-index-url=$$TORCH_INDEX} \
-		-e '.[images,vision,data,dev]'
+.venv-newest/installed: requirements-newest.txt pyproject.toml
+	$(SITE) $(PYTHON) -m venv .venv-newest
+	$(SITE) .venv-newest/bin/python -m pip install --quiet $${TORCH_INDEX:+--extra-index-url=$$TORCH_INDEX} -r $<
 	touch $@
 
-# Where Horovod cannot be compiled, its tests skip and say so. In CI, a skip fails.
-test-tools: install .venv-vision/installed
+# A lab's old conda environment, without multinode, for the launcher's tests.
+.venv-old/installed:
+	micromamba create --quiet --yes --prefix "$$PWD/.venv-old" -c conda-forge \
+		python=3.9 'pytorch=2.1.*=cpu*' 'numpy<2' hydra-core
+	touch $@
+
+# Without micromamba, or where Horovod cannot be compiled, those tests skip and say so. In CI, a skip fails.
+test-tools: install .venv-newest/installed $(if $(shell command -v micromamba),.venv-old/installed)
 	-$(SITE) bash multinode/strategies/horovod/build.sh .venv/bin/python
 
 test: test-tools
 	$(PYTEST) -m "not matrix and not vision"
-	$(PYTEST_VISION) -m "not matrix and vision" $(VISION_TESTS)
+	$(PYTEST_NEWEST) -m "not matrix and (vision or newest)" $(NEWEST_TESTS)
 
 quick: install
 	$(PYTEST) -m quick
 
 matrix: test-tools $(if $(shell command -v nvcc),horovod-nccl)
 	$(PYTEST) -m "not vision"
-	$(PYTEST_VISION) -m vision $(VISION_TESTS)
+	$(PYTEST_NEWEST) -m "vision or newest" $(NEWEST_TESTS)
 
 # Every GPU test and benchmark, into gpu_report.txt. PART=tests runs one part, and REHEARSE=1 needs no GPU.
 # This one sets up nothing, since the machine may have no network: without a .venv, it takes $(PYTHON).
@@ -58,13 +61,13 @@ GPU_ARCH ?= x86_64
 gpu-wheels:
 	rm -rf .gpu-wheels
 	$(SITE) $(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir=.gpu-wheels \
-		$$(grep -oE '(fire|deepspeed|fairscale)[>=]=[0-9.]+' pyproject.toml)
+		fire $$(grep -oE '(deepspeed|fairscale)==[0-9.]+' pyproject.toml)
 	$(SITE) $(PYTHON) -m pip download --quiet --dest=.gpu-wheels --only-binary=:all: --python-version=$(GPU_PYTHON) \
 		--platform=manylinux2014_$(GPU_ARCH) --platform=manylinux_2_28_$(GPU_ARCH) \
 		einops hjson msgpack psutil py-cpuinfo pydantic termcolor
 	du -sh .gpu-wheels
 
-# Compile Horovod's NCCL build, which needs nvcc and no GPU, against the newest torch that is allowed.
+# Compile Horovod's NCCL build, which needs nvcc and no GPU, against the newest torch.
 horovod-nccl:
 	$(SITE) $(PYTHON) -m venv .venv-nccl
 	$(SITE) .venv-nccl/bin/python -m pip install --quiet $${TORCH_INDEX:+--extra-index-url=$$TORCH_INDEX} .

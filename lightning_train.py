@@ -11,7 +11,8 @@ from multinode import recipe
 
 if __name__ == "__main__":
     # Read the flags and check that all ranks are up before importing torch, which can take a minute.
-    launch = recipe.start(check=recipe.refuse_pipeline, version="0.4")  # the package that this script fits
+    # The version is that of the package which this script was written for.
+    launch = recipe.start(check=recipe.refuse_pipeline, version="0.4", needs=["lightning"])
 
 from typing import Any
 

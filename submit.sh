@@ -13,12 +13,22 @@
 # Inside salloc: bash submit.sh train.py [its arguments]
 set -eo pipefail
 
-script=$0
-if [[ $0 == */slurm_script ]]; then # sbatch runs a copy of this file, so ask Slurm where the real one is
+script=${MULTINODE_SBATCH_FILE:-$0} # the file of `multinode new --submit` hands over to this one
+if [[ $script == */slurm_script ]]; then # sbatch runs a copy of that file, so ask Slurm where the real one is
     script=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p' | sed -n 1p)
 fi
-here=$(dirname "${script%" $*"}")
-source "$here/configs/site.sh" # modules, network settings and the virtual environment
+multinode_project=$(realpath "$(dirname "${script%" $*"}")") multinode_launcher=${MULTINODE_LAUNCHER:-}
+here=${MULTINODE_SBATCH_FILE:+$(dirname "$0")}
+here=${here:-$multinode_project}
+unset MULTINODE_SBATCH_FILE MULTINODE_LAUNCHER
+
+# If cores were asked for by the GPU, start a task for each GPU, as a script that reads Slurm's variables expects.
+if [[ $SLURM_CPUS_PER_GPU && $SLURM_GPUS_ON_NODE && -z $SLURM_NTASKS$SLURM_GPUS ]]; then
+    export SLURM_NTASKS_PER_NODE=$SLURM_GPUS_ON_NODE SLURM_NTASKS=$((SLURM_GPUS_ON_NODE * SLURM_JOB_NUM_NODES))
+    export SLURM_CPUS_PER_TASK=$SLURM_CPUS_PER_GPU
+    unset SLURM_CPUS_PER_GPU
+fi
+source "$here/configs/site.sh" # modules and network settings; it sets multinode_python, which runs the script
 
 if [[ -z $SLURM_JOB_ID ]]; then
     echo "This is not a Slurm job. Use sbatch or salloc." >&2
@@ -36,5 +46,17 @@ export MASTER_ADDR
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export MULTINODE_RANK_PER_GPU=1 # a task that was given several GPUs starts a rank for each
 
+# The launcher is the first of these Pythons that has multinode. The script's own Python need not have it.
+command=$(command -v multinode) && beside=$(dirname "$(realpath "$command")")/python
+for launcher in "$multinode_launcher" "$multinode_python" "$beside" "$here/.venv/bin/python" ""; do
+    [[ $launcher ]] && "$launcher" -Pc 'import multinode, psutil, tqdm' 2>/dev/null && break
+done
+if [[ -z $launcher && -z $MULTINODE_IMAGE ]]; then # an image may have it
+    echo "multinode: no Python on $(hostname) has multinode. Activate one that has, and submit again." >&2
+    exit 2
+elif [[ -z $MULTINODE_IMAGE && $multinode_python ]]; then
+    set -- --python="$multinode_python" "$@"
+fi
+
 # This is `srun multinode run ...`, run again inside the same allocation if a rank dies or hangs.
-exec bash "$here/configs/restart.sh" -P -m multinode run "$@"
+exec bash "$here/configs/restart.sh" ${launcher:+"--python=$launcher"} -P -m multinode run "$@"

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Run a command in the Apptainer or Singularity image $MULTINODE_IMAGE: bash container.sh python ...
-# The sbatch scripts start each task through this file.
+# Words such as --bind=FOLDER before the command make more folders visible.
 set -eo pipefail
 
 if ! runtime=$(command -v apptainer || command -v singularity); then
@@ -34,6 +34,7 @@ cd "$OLDPWD"
 project=$(cd "$(dirname "$0")/.." && pwd)
 options=(--bind "$project" --bind "$PWD" --bind "$MULTINODE_RELAY")
 options+=(${MULTINODE_RESTART_FOLDER:+--bind "${MULTINODE_RESTART_FOLDER%/*}"}) # the cache, which holds it
+while [[ $1 == --bind=* ]]; do options+=("$1") && shift; done
 [[ -e /dev/nvidiactl ]] && options+=(--nv) # the host's driver; a ROCm image needs only /dev, which it has
 ((EUID)) || options+=(--userns)            # root may lack a capability that it would ask for
 export PYTHONNOUSERSITE=1                  # packages in ~/.local would hide the image's own

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from multinode import packages
 from multinode.errors import InputError
 from multinode.tasks import Task, flag
 from multinode.tasks.hooks import (
@@ -38,4 +39,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("multinode.strategies")
     if name not in HOMES:
         raise AttributeError(f"module 'multinode' has no attribute '{name}'")
+    if name not in ("join", "ignore_signals"):  # join() checks once it knows which rank should say so
+        packages.require(f"multinode.{name}", "torch", *["safetensors"] * (name in ("Checkpoints", "Epochs")))
     return getattr(importlib.import_module(f"multinode.{HOMES[name]}"), name)

@@ -1,8 +1,5 @@
 """The failures that can be explained in a sentence, and so are shown without a traceback."""
 
-import importlib
-from typing import Any
-
 
 class JobError(Exception):
     """The job cannot go on."""
@@ -18,12 +15,3 @@ class InputError(JobError):
 
 class Deadlock(JobError):
     """A deadlock from a rare race, so a restart is likely to succeed."""
-
-
-def need(module: str, wanted_by: str) -> Any:
-    """Import an optional package."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        package = (error.name or module).partition(".")[0].replace("PIL", "pillow")
-        raise InputError(f"{wanted_by} needs {package}: pip install {package}") from None

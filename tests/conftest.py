@@ -164,20 +164,37 @@ def cluster(tmp_path, tmp_path_factory):
     subprocess.run([MINICLUSTER, "down"], env=env, check=True)
 
 
-@pytest.fixture(scope="session")
-def image(tmp_path_factory):
-    """The variables that run a job in an Apptainer image. It borrows this Python, and has no Slurm."""
+def build_image(folder, prefix, *more, setting=""):
+    """The variables that run a job in an Apptainer image. It borrows a Python, and has no Slurm."""
     need(shutil.which("apptainer"), "Apptainer on PATH")
-    folder = tmp_path_factory.mktemp("image")
-    borrowed = ["/usr/lib", "/usr/lib64", sys.prefix, sys.base_prefix, str(ROOT)]
+    borrowed = ["/usr/lib", "/usr/lib64", str(prefix), *more]
     (folder / "test.def").write_text(
         "Bootstrap: scratch\n"
         f"%setup\ncd $APPTAINER_ROOTFS; mkdir -p usr/bin {' '.join(f'.{path}' for path in borrowed)}\n"
         "cp /bin/sh usr/bin; ln -s usr/bin usr/lib usr/lib64 .\n"
-        f"%environment\nexport PATH={sys.prefix}/bin:/usr/bin\n"
+        f"%environment\nexport PATH={prefix}/bin:/usr/bin {setting}\n"
     )
     subprocess.run(["apptainer", "-q", "build", "--sandbox", "my image", "test.def"], cwd=folder, check=True)
     return {"MULTINODE_IMAGE": folder / "my image", "APPTAINER_BIND": ",".join(borrowed)}
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
+    return build_image(tmp_path_factory.mktemp("image"), sys.prefix, sys.base_prefix, str(ROOT))
+
+
+@pytest.fixture(scope="session")
+def old_python():
+    """Python 3.9 with torch 2.1 and Hydra from conda, and without multinode."""
+    need((ROOT / ".venv-old").exists(), "micromamba, with which `make test` makes .venv-old")
+    return (ROOT / ".venv-old").resolve() / "bin/python"
+
+
+@pytest.fixture(scope="session")
+def old_image(tmp_path_factory, old_python):
+    """Like many images, this one sets variables that the launcher needs too."""
+    setting = "PYTHONPATH=/opt MASTER_PORT=1"
+    return build_image(tmp_path_factory.mktemp("image"), old_python.parents[1], setting=setting)
 
 
 @pytest.fixture

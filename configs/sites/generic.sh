@@ -1,11 +1,13 @@
 # shellcheck shell=bash
-# What every cluster needs. The other sites source this last.
+# What every cluster needs. site.sh sources this last.
 
-# The virtual environment goes in front of PATH even if it is active, because a Python module that was loaded
-# since has taken that place.
-source "$(dirname "${BASH_SOURCE[0]}")/../venv.sh"
-if [[ $multinode_venv ]]; then
-    export VIRTUAL_ENV=$multinode_venv PATH=$multinode_venv/bin:$PATH
+# The job's Python goes in front of PATH, since a module that was loaded meanwhile may have taken that place.
+multinode_bin=${multinode_python:+${multinode_python%/*}}
+if [[ -x $multinode_bin/python && $(command -v python) != "$multinode_bin/python" ]]; then
+    export PATH=$multinode_bin:$PATH
+fi
+if [[ $multinode_bin && -f ${multinode_bin%/*}/pyvenv.cfg ]]; then
+    export VIRTUAL_ENV=${multinode_bin%/*}
 fi
 
 # srun does not inherit --cpus-per-task, and would give each rank one core.

@@ -8,5 +8,3 @@ fi
 
 # A node's plain name is on a network that the other nodes cannot reach. With an i, it is on InfiniBand.
 export MULTINODE_HOST_SUFFIX=i
-
-source "$(dirname "${BASH_SOURCE[0]}")/generic.sh"

@@ -4,11 +4,12 @@
 
 # We know of no later Python module here. If `module avail python` shows 3.11.10 or later, load that one and
 # make .venv again, since a loader worker of an earlier Python can deadlock.
-module load python/3.11.7 gcc/12.2.0 cuda/12.6
+# Any other Python, such as conda's, gets no modules, since their libraries could hide its own.
+if [[ -z ${multinode_python:-} ]] || grep -qsx 'version = 3.11.7' "${multinode_python%/bin/*}/pyvenv.cfg"; then
+    module load python/3.11.7 gcc/12.2.0 cuda/12.6
+fi
 
 # For `make`. PyPI's torch is built for CUDA 13, which the site's driver is too old for.
 export TORCH_INDEX=https://download.pytorch.org/whl/cu126
 
 export SINGULARITY_BIND=/leonardo_work,/leonardo_scratch${SINGULARITY_BIND:+,$SINGULARITY_BIND} # for MULTINODE_IMAGE
-
-source "$(dirname "${BASH_SOURCE[0]}")/generic.sh"

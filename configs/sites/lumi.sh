@@ -14,5 +14,3 @@ fi
 # MIOpen locks its caches, which fails on Lustre.
 export MIOPEN_USER_DB_PATH=/tmp/${USER:-$(id -un)}-miopen
 export MIOPEN_CUSTOM_CACHE_DIR=$MIOPEN_USER_DB_PATH
-
-source "$(dirname "${BASH_SOURCE[0]}")/generic.sh"

@@ -8,5 +8,3 @@ if [[ ${SLURM_JOB_ID:-} ]]; then
 fi
 export NCCL_NET_GDR_LEVEL=PHB NCCL_CROSS_NIC=1
 export SLURM_GPU_BIND=none # srun --gpu-bind=none: NCCL must see all the GPUs of a node
-
-source "$(dirname "${BASH_SOURCE[0]}")/generic.sh"

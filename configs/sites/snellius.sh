@@ -1,15 +1,16 @@
 # shellcheck shell=bash
 # Snellius, at SURF. Written from public sources, and not yet run on the machine itself.
 
-# A virtual environment needs the modules that it was made with, so one from the 2023 stack still gets those.
+# A virtual environment needs the modules that it was made with, and `make` needs them to make one. Any other
+# Python, such as conda's, uv's or another module's, gets none, since their libraries could hide its own.
 # For the 2025 stack: 2025, then Python/3.13.1-GCCcore-14.2.0 and CUDA/12.8.0. Make .venv again afterwards.
-source "$(dirname "${BASH_SOURCE[0]}")/../venv.sh"
-if [[ $multinode_venv ]] && grep -qsx 'version = 3.11.3' "$multinode_venv/pyvenv.cfg"; then
-    echo "Warning: $multinode_venv was made with Python 3.11.3, whose loader workers can deadlock." \
+snellius_venv=${multinode_python:+${multinode_python%/bin/*}}
+if grep -qsx 'version = 3.11.3' "$snellius_venv/pyvenv.cfg"; then
+    echo "Warning: $snellius_venv was made with Python 3.11.3, whose loader workers can deadlock." \
         "To move to 3.12, wait until no job uses it, delete it, and run 'make install' in a new shell." >&2
     module load 2023
     module load foss/2023a Python/3.11.3-GCCcore-12.3.0 CUDA/12.4.0
-else
+elif [[ -z $snellius_venv ]] || grep -qsx 'version = 3.12.3' "$snellius_venv/pyvenv.cfg"; then
     module load 2024
     module load foss/2024a Python/3.12.3-GCCcore-13.3.0 CUDA/12.6.0
 fi
@@ -30,5 +31,3 @@ fi
 export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-/tmp/${USER:-$(id -un)}-triton}
 
 export APPTAINER_BIND=/scratch-shared${APPTAINER_BIND:+,$APPTAINER_BIND} # for MULTINODE_IMAGE
-
-source "$(dirname "${BASH_SOURCE[0]}")/generic.sh" # sets NCCL_DEBUG=WARN

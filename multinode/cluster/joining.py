@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from multinode import copies
+from multinode import copies, packages
 from multinode.cluster import records, signals
 from multinode.cluster.link import Message
 from multinode.cluster.ranks import Ranks
@@ -20,13 +20,15 @@ from multinode.cluster.start.launcher import MONITOR, Place
 from multinode.cluster.start.rendezvous import Rendezvous
 from multinode.cluster.watch.probe import Probe
 from multinode.cluster.watch.watchdog import Member, Watchdog, describe, start_monitor
+from multinode.console import say
 from multinode.errors import InputError, JobError
 from multinode.files import KEPT_CODE
 
 if TYPE_CHECKING:
     from multinode.cluster.job import Job
 
-LIBRARIES = ("multinode", "torch", "lightning", "deepspeed", "fairscale", "horovod", "numpy", "wandb")
+LIBRARIES = ["multinode", "torch", "lightning", "accelerate", "deepspeed", "fairscale", "horovod"]
+LIBRARIES += ["numpy", "wandb"]
 
 
 class Arrival(NamedTuple):
@@ -57,6 +59,7 @@ def join(
             or timeout <= 0
         ):
             raise InputError("join() takes accelerator auto, cpu or cuda, and devices and timeout above 0")
+        packages.require("multinode.join()", "torch")
         if max_restarts < 0:
             raise InputError(f"max_restarts={max_restarts}: expected 0 or more")
         launcher.refuse_idle_nodes(place, None, os.environ)
@@ -155,6 +158,8 @@ def arrive(
     if member.rank == 0:
         records.note_start(max_restarts=max_restarts, nodes=member.ranks.slurm_nodes, joined=True)
         records.update(member.record, resumes_itself=True)
+        for note in packages.untested(facts.get("torch", "")) if monitor else []:  # or its parent has said so
+            say(note)
     return Arrival(watchdog, source)
 
 

@@ -59,9 +59,12 @@ def this_job() -> str:
 
 
 def fill_in(text: str) -> str:
-    """{job} stands for the job's id, and in an array %a for the element's index."""
-    text = text.replace("%a", os.environ.get("SLURM_ARRAY_TASK_ID", "%a"))
-    return text.replace("{job}", this_job()) if job_id() else text
+    """{job} stands for the job's id, and in an array %a for the element's index.
+
+    ${job}, {{job}} and %%a are left alone, since they belong to OmegaConf, Jinja and printf.
+    """
+    text = re.sub(r"(?<!%)%a", os.environ.get("SLURM_ARRAY_TASK_ID", "%a"), text)
+    return re.sub(r"(?<![${])\{job\}", this_job(), text) if job_id() else text
 
 
 def in_batch_job() -> bool:

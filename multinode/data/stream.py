@@ -22,7 +22,8 @@ from multinode.cluster.job import Job
 from multinode.data import stream_libraries
 from multinode.data.batches import Batch, Batches, StepBatches, in_worker, seed_everything
 from multinode.data.replay import Replay
-from multinode.errors import InputError, need
+from multinode.errors import InputError
+from multinode.packages import need
 
 PEEK = 4  # samples that are compared between ranks, and between workers
 MOST_VALIDATED = 100_000  # samples of a stream, which are held in memory

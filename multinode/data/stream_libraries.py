@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
+from multinode.packages import need
 
 
 def stateful_loader_class() -> Any:

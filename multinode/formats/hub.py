@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.formats import cache, listing
+from multinode.packages import need
 
 
 def could_be_name(name: str) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.files import read_text, refuse_newer, replacing, writing
+from multinode.packages import need
 
 pa, pq = need("pyarrow", "predict"), need("pyarrow.parquet", "predict")
 FORMAT = 1

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.formats import sources, spreadsheets, text_files
 from multinode.formats.tally import Tally
+from multinode.packages import need
 
 T = TypeVar("T")
 Columns = dict[str, Any]

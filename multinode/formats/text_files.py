@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.formats import sources
+from multinode.packages import need
 
 PIECE = 2**20  # characters; a large text file comes in pieces of this size
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from multinode import packages
 from multinode.console import say
 from multinode.metrics.history import History
 
@@ -35,6 +36,9 @@ class Wandb:
         self.imported, self.online = threading.Event(), False
         self.thread = threading.Thread(target=self.work, name="wandb", daemon=True)
         if mode == "disabled" or (mode == "auto" and os.environ.get("WANDB_MODE") == "disabled"):
+            return
+        if problem := packages.problem("wandb"):
+            say(f"This run is not logged to W&B, which {problem}")
             return
         self.thread.start()
         self.imported.wait(PATIENCE)  # a loader worker forked in the middle of an import can deadlock

@@ -4,12 +4,12 @@ import io
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from multinode import copies, strategies
+from multinode import copies, packages, strategies
 from multinode.cluster import joining, signals
 from multinode.cluster.joining import Arrival
 from multinode.cluster.start import launcher
@@ -68,10 +68,11 @@ def start(
     argv: list[str] | None = None,
     check: Callable[[Settings], Settings] | None = None,
     version: str | None = None,
+    needs: Sequence[str] = (),
 ) -> Launch:
     """Return once every rank has arrived, with the same flags. A wrong launch exits here.
 
-    `version` is the multinode version that the script was written for.
+    `version` is the multinode version that the script was written for. `needs` are its further packages.
     """
     words = sys.argv[1:] if argv is None else argv
     signals.install()
@@ -80,6 +81,7 @@ def start(
     place = joining.find_place(lambda: identity(words))
     with joining.refusing(place):
         copies.refuse_other_version(Path(sys.argv[0]).name, version)
+        packages.require(Path(sys.argv[0]).name, "torch", "fire", "safetensors", *needs)
         settings = precedence.read(words)
         settings = check(settings) if check else settings
         flags, planned = settings.flags, None

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from multinode import packages
 from multinode.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ def missing(name: str) -> str | None:
         return f"its folder {HERE / name} has been removed"
     if name in INSTALL and importlib.util.find_spec(name) is None:
         return f"{name} is not installed. Install it with: {INSTALL[name]}"
-    return None
+    problem = packages.problem(name) if name in packages.BOUNDS else None
+    return problem and f"it {problem}"
 
 
 def for_lightning(name: str, job: "Job", **options: Any) -> Any:

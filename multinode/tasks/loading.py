@@ -16,7 +16,7 @@ from pathlib import Path
 from multinode.cluster.watch.diagnosis import classify
 from multinode.errors import InputError, JobError
 from multinode.files import as_started
-from multinode.tasks import Task, defines
+from multinode.tasks import Task, defines, hub
 
 # Each built-in task is listed with the packages that it needs.
 BUILT_IN = {"gpt": "numpy", "images": "pillow scikit-learn", "hf": "transformers"}
@@ -79,7 +79,8 @@ def blame(task: type[Task] | Path) -> Iterator[None]:
     A fault of the machine, such as a lost GPU, is raised unchanged, since a restart may cure it.
     """
     try:
-        yield
+        with hub.offline_if_unreachable():
+            yield
     except JobError:
         raise
     except Exception as error:

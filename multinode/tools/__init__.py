@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from multinode.console import complain
-from multinode.errors import JobError, need
+from multinode.errors import JobError
+from multinode.packages import need, require
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -28,15 +29,24 @@ def main() -> None:
 
     new = tool("new", "write the scripts, the configs and a task.py of your own into a folder")
     new.add_argument("folder", type=Path)
-    new.add_argument(
+    only = new.add_mutually_exclusive_group()
+    only.add_argument(
+        "--submit", action="store_true", help="write only submit.sh, for a script that you have"
+    )
+    only.add_argument(
         "--standalone", metavar="NAME", help="write a script that needs no multinode, such as vanilla_fsdp"
     )
+
+    job = tool("job", "what submit.sh runs inside its job")
+    job.add_argument("file", help="that submit.sh")
+    job.add_argument("words", nargs=argparse.REMAINDER, help="its arguments")
 
     run = tool("run", "run any script that works under torchrun, here or on the nodes of an allocation")
     run.add_argument("--devices", type=int, help="ranks on each node (default: one for each GPU)")
     run.add_argument("--timeout", type=float, default=300, help="seconds for all to arrive (default: 300)")
     run.add_argument("--max_restarts", type=int, default=3, help="with no new checkpoint (default: 3)")
     run.add_argument("--accelerate_config", metavar="FILE", help="or none (default: accelerate's own file)")
+    run.add_argument("--python", metavar="PATH", help="for the script, 3.9 or later (default: this one)")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, in place of a script")
     run.add_argument("script", nargs=argparse.REMAINDER, help="with its own arguments")
 
@@ -113,7 +123,10 @@ def main() -> None:
         "--timeout", type=at_least(1), default=300, help="seconds for a batch (default: 300)"
     )
 
-    known, rest = parser.parse_known_args()
+    # argparse would drop a `--` from the words that `job` passes on.
+    known, rest = parser.parse_known_args(sys.argv[1:3] if sys.argv[1:2] == ["job"] else None)
+    if known.tool == "job":
+        known.words = sys.argv[3:]
     if known.tool == "compare":
         known.training_flags = rest
     elif rest:
@@ -121,6 +134,8 @@ def main() -> None:
     arguments = vars(known)
     try:
         name = arguments.pop("tool")
+        if name in ("compare", "export", "generate", "predict"):
+            require(f"multinode {name}", "torch", "safetensors", "fire")
         need(f"multinode.tools.{name}", f"multinode {name}").main(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # a reader such as `head` has seen enough

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from typing import Any
 
-from multinode import strategies
+from multinode import packages, strategies
 from multinode.cluster import joining, slurm
 from multinode.cluster.start import launcher
 from multinode.console import say, table
@@ -30,6 +30,8 @@ def main(accelerator: Any) -> None:
         problems = installation(accelerator, imports=True)
         say("To test the network as well, run `srun multinode doctor` inside an allocation.")
     else:
+        with joining.refusing(place):
+            packages.require("testing an allocation", "torch")
         watchdog = joining.arrive(place, {}, TIMEOUT).watchdog
         problems = installation(accelerator, imports=False) if watchdog.rank == 0 else []
 
@@ -89,6 +91,8 @@ def cuda_problems(torch: str | None, nvcc: str | None, driver: str | None) -> li
 
 
 def verdict(strategy: str, imports: bool) -> str:
+    if problem := packages.problem("torch"):
+        return f"cannot run: it {problem}"
     if problem := strategies.missing(strategy):
         return f"cannot run: {problem}"
     if not imports or strategy not in strategies.INSTALL:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from multinode.checkpoint import load
-from multinode.errors import InputError, need
+from multinode.errors import InputError
+from multinode.packages import need
 from multinode.tasks.gpt import GPTTask
 from multinode.tasks.text import TextTask
 from multinode.tools.stored import open_stored, rebuild, stored_task, which_checkpoint

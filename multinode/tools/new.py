@@ -1,7 +1,7 @@
 """multinode new: hand out the repository's own files as a starting point."""
 
 import shlex
-import shutil
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,21 +14,26 @@ ABOUT_THE_PIN = f"# These scripts were written for this version. To hold pip to 
 SHARED_BY_STANDALONE = ("data.py", "flags.py", "job.py", "model.py", "run.py")
 
 
-def main(folder: Path, standalone: str | None = None) -> None:
-    if standalone is None:
-        sources = project_files()
+def main(folder: Path, standalone: str | None = None, submit: bool = False) -> None:
+    if submit:
+        template = Path(__file__).with_name("submit.sh").read_text()
+        files = {"submit.sh": template.replace("exec PYTHON", f"exec {shlex.quote(sys.executable)}")}
+        commands = ["sbatch submit.sh train.py --your=flags"]
+    elif standalone is None:
+        files = project_files() | {PIN: f"{ABOUT_THE_PIN}\nmultinode=={version('multinode')}\n"}
         commands = ["python vanilla.py --task=task.py", "sbatch vanilla.sh --task=task.py"]
+        commands.append("sbatch submit.sh train.py    # for a script that you have")
     else:
-        sources = standalone_files(standalone)
+        files = standalone_files(standalone)
         commands = [f"python {standalone}.py"]
-        if f"{standalone}.sh" in sources:
+        if f"{standalone}.sh" in files:
             commands.append(f"sbatch {standalone}.sh")
 
-    for name, source in sources.items():
+    for name, text in files.items():
         if make_room(folder / name):
-            shutil.copy(source, folder / name)
-    if standalone is None and make_room(folder / PIN):
-        (folder / PIN).write_text(f"{ABOUT_THE_PIN}\nmultinode=={version('multinode')}\n")
+            (folder / name).touch(0o777 if text.startswith("#!") else 0o666)
+            (folder / name).write_text(text, "utf-8")
+            print(f"Wrote {folder / name}.")
     print("To train:", f"cd {shlex.quote(str(folder))}", *commands, sep="\n  ")
 
 
@@ -41,14 +46,15 @@ def make_room(target: Path) -> bool:
     return True
 
 
-def project_files() -> dict[str, Path]:
+def project_files() -> dict[str, str]:
     ours = shipped()
     configs = sorted(path for path in (ours / "configs").rglob("*") if path.is_file())
     sources = {str(path.relative_to(ours)): path for path in [*(ours / name for name in SCRIPTS), *configs]}
-    return sources | {"task.py": ours / "examples/task.py"}
+    sources["task.py"] = ours / "examples/task.py"
+    return {name: path.read_text("utf-8") for name, path in sources.items()}
 
 
-def standalone_files(script: str) -> dict[str, Path]:
+def standalone_files(script: str) -> dict[str, str]:
     ours = shipped() / "standalone"
     known = ["single", *sorted(path.stem for path in ours.glob("*.sh"))]
     if script not in known:
@@ -58,4 +64,4 @@ def standalone_files(script: str) -> dict[str, Path]:
         names.append(f"{script}.sh")
     if script.startswith("lightning"):
         names.append("lightning_module.py")
-    return {name: ours / name for name in names}
+    return {name: (ours / name).read_text("utf-8") for name in names}

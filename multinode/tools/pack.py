@@ -14,12 +14,13 @@ import numpy as np
 from tqdm import tqdm
 
 from multinode.checkpoint.lock import Lock
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.files import all_may_read, exiting_on_signals, flush, writing
 from multinode.formats import images
 from multinode.formats.images import decoding, division
 from multinode.formats.images.catalog import Images
 from multinode.formats.images.reading import Reading
+from multinode.packages import need
 
 READERS = 16  # threads, since on a shared file system most of the time goes into waiting for each file
 READ_AHEAD = 256  # images

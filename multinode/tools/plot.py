@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
+from multinode.packages import need
 from multinode.recipe.folder import find_run
 
 MOST_POINTS = 10_000  # the most points that are drawn of one curve; the picture is 1,100 pixels wide

@@ -6,7 +6,7 @@ import sys
 from multinode.cluster import slurm
 from multinode.cluster.script import launch
 from multinode.errors import InputError
-from multinode.files import shipped
+from multinode.tools import job
 
 
 def main(
@@ -16,6 +16,7 @@ def main(
     timeout: float,
     max_restarts: int,
     accelerate_config: str | None,
+    python: str | None,
 ) -> None:
     command = ["-m", *module, *script] if module else script[script[:1] == ["--"] :]
     if not command:
@@ -24,9 +25,9 @@ def main(
         raise InputError("--devices and --timeout must be above 0, and --max_restarts 0 or more")
     if is_allocation_shell():
         words = sys.argv[sys.argv.index("run") + 1 :]
-        env = os.environ | {"VIRTUAL_ENV": sys.prefix}  # so that the ranks get this Python
-        os.execvpe("bash", ["bash", str(shipped() / "submit.sh"), *words], env)
-    sys.exit(launch.run(command, devices, timeout, max_restarts, accelerate_config))
+        ours = [] if os.environ.get("MULTINODE_IMAGE") else [f"--python={sys.executable}"]
+        job.main("./submit.sh", [*ours, *words])  # a site file of the user's is looked for beside that file
+    sys.exit(launch.run(command, devices, timeout, max_restarts, accelerate_config, python))
 
 
 def is_allocation_shell() -> bool:

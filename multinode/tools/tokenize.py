@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.files import all_may_read, checked_lines, replacing, writing
 from multinode.formats import rows, sources, text_files, token_files, tokenizing
 from multinode.formats.tally import Tally
+from multinode.packages import need
 
 PIECE = 2**14  # characters; a longer document is cut, so that all cores can work on it
 BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")  # where a cut changes no token

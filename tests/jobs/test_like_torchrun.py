@@ -21,8 +21,24 @@ def case(name):
 
 @pytest.mark.parametrize("name", [case(name) for name in unusual_scripts.SCRIPTS])
 def test_an_unusual_script(tmp_path, name):
+    compare(tmp_path, name, LAUNCHERS)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.matrix] * (place % 3 > 0))
+        for place, n in enumerate(unusual_scripts.PLAIN)
+    ],
+)
+def test_an_unusual_script_on_an_old_torch(tmp_path, old_python, name):
+    theirs = [old_python, "-m", "torch.distributed.run", *LAUNCHERS["theirs"][1:]]
+    compare(tmp_path, name, {"theirs": theirs, "ours": [*LAUNCHERS["ours"], f"--python={old_python}"]})
+
+
+def compare(tmp_path, name, launchers):
     jobs, ends = {}, {}
-    for side, launcher in LAUNCHERS.items():
+    for side, launcher in launchers.items():
         (tmp_path / side).mkdir()
         (tmp_path / side / "train.py").write_text(unusual_scripts.text_of(name))
         jobs[side] = Command(tmp_path / side, [*launcher, "train.py"])

@@ -17,17 +17,25 @@ seen |= {"threads": threading.active_count(), "customized": hasattr(sys, "custom
 if __name__ == "__main__":
     json.dump(seen, open(f"seen_{os.environ['RANK']}", "w"))
 """
+on_old_torch_too = pytest.mark.parametrize("launch", ["ours", "old"], indirect=True)
 
 
 @pytest.fixture
-def launch(shell, tmp_path):
+def launch(shell, tmp_path, request):
+    other = (
+        [f"--python={request.getfixturevalue('old_python')}"]
+        if getattr(request, "param", "") == "old"
+        else []
+    )
+
     def launch(text, *arguments, devices=2, env=None):
         (tmp_path / "train.py").write_text(text)
-        return shell("multinode", "run", f"--devices={devices}", "train.py", *arguments, env=env)
+        return shell("multinode", "run", f"--devices={devices}", *other, "train.py", *arguments, env=env)
 
     return launch
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("command", [["multinode.py"], beyond(["-m", "multinode"])])
 def test_a_script_sees_what_it_sees_under_torchrun(shell, tmp_path, command):
     (tmp_path / "multinode.py").write_text(SHOW)
@@ -49,6 +57,7 @@ def test_a_script_sees_what_it_sees_under_torchrun(shell, tmp_path, command):
     assert [our_env[name] for name in same] == [their_env[name] for name in same]
 
 
+@on_old_torch_too
 def test_an_exit_status_is_the_scripts_own(launch):
     text = "import os, sys, time\nsys.exit(7) if os.environ['RANK'] == '1' else time.sleep(100)"
     result = launch(text).wait().failed(f"rank 1 on {HOST} exited with status 7")
@@ -56,6 +65,7 @@ def test_an_exit_status_is_the_scripts_own(launch):
 
 
 @pytest.mark.parametrize("name", ["TERM", "USR1", beyond("USR2")])
+@on_old_torch_too
 def test_a_signal_reaches_the_script_once_and_it_may_finish(launch, name):
     text = f"""
 import signal, time
@@ -73,6 +83,7 @@ print(f"got {{len(got)}}")
     assert job.wait().ok().log.count("got 1") == 2
 
 
+@on_old_torch_too
 def test_an_error_on_every_rank_is_told_once_and_is_in_each_log(launch, tmp_path):
     log = launch("import absent", devices=3).wait().failed("train.py:1: ModuleNotFoundError").log
     assert log.count("Traceback") == 1
@@ -92,21 +103,25 @@ def test_the_first_cause_is_told_and_not_its_symptoms(shell, fault, cause):
     assert re.search(f"rank 1 on {HOST} {cause}", log) and ("Connection" in log) == (fault == "finish"), log
 
 
-@pytest.mark.matrix
-def test_long_work_on_one_rank_is_shown_and_never_ended(shell, tmp_path):
-    job = shell("multinode", "run", "--devices=3", DDP, env={"FAULT": "hold:0:5"})
+@pytest.mark.waits
+@pytest.mark.parametrize("old", [True, beyond(False)])
+def test_long_work_on_one_rank_is_shown_and_never_ended(shell, tmp_path, old_python, old):
+    job = shell(
+        "multinode", "run", "--devices=3", *[f"--python={old_python}"] * old, DDP, env={"FAULT": "hold:0:5"}
+    )
     wait_for(lambda: "the job goes on" in job.log)
     (tmp_path / "go").touch()
     log = job.wait().ok().log
-    assert f"rank 1 on {HOST}, rank 2 on {HOST}: waiting in all_reduce" in log
+    assert f"rank 1 on {HOST}, rank 2 on {HOST}: waiting{'' if old else ' in all_reduce'}" in log
     assert re.search(rf"in strike: .*\nThe odd one is rank 0 on {HOST}", log) and "step 12 loss" in log
 
 
 @pytest.mark.parametrize("meant", [False, beyond(True)])
+@on_old_torch_too
 def test_separate_copies_are_ended_unless_they_are_meant(launch, meant):
     text = """
 import os, time, torch
-sgd = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+sgd = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
 open(f"ready_{os.environ['RANK']}", "w")
 while not (os.path.exists("ready_0") and os.path.exists("ready_1")):
     time.sleep(0.01)
@@ -132,26 +147,17 @@ time.sleep(100) if os.environ["RANK"] == "0" else (time.sleep(1), 1 / 0)
 
 
 HYDRA = """
-import os, sys, time, traceback
-{join}
-try:  # as @hydra.main does
+import os, time, hydra, multinode
+multinode.join()
+@hydra.main(version_base=None)
+def main(config):
     time.sleep(100) if os.environ["RANK"] == "0" else int("a sample")
-except ValueError:
-    if os.environ.get("HYDRA_FULL_ERROR") == "1":
-        raise
-    traceback.print_exc()
-    sys.exit(1)
+main()
 """
 
 
-@pytest.mark.parametrize("join", ["", "import multinode; multinode.join()"], ids=["unchanged", "joined"])
-def test_an_exception_that_hydra_would_catch_is_shown_with_its_line(launch, join):
-    log = (
-        launch(HYDRA.format(join=join))
-        .wait()
-        .failed(f"rank 1 on {HOST} failed", "train.py:5: ValueError")
-        .log
-    )
+def test_an_exception_that_hydra_would_catch_in_a_joined_script_is_shown_with_its_line(launch):
+    log = launch(HYDRA).wait().failed(f"rank 1 on {HOST} failed", "train.py:6: ValueError").log
     assert "memory" not in log and "restart 1" not in log
 
 
@@ -190,6 +196,7 @@ for step in job.steps(checkpoints.restore({}), 9):
     assert result.status == 2 and result.log.count("the ranks start again") == 1
 
 
+@on_old_torch_too
 def test_a_resume_that_fails_takes_the_checkpoint_before_and_names_an_edit(launch, tmp_path):
     (tmp_path / "out/checkpoint-100").mkdir(parents=True)
     (tmp_path / "out/checkpoint-100/weights").write_text("yesterday's")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from cluster import ONE_EACH
@@ -34,19 +35,26 @@ def test_from_a_wheel_in_a_path_with_a_space(shell, cluster, tmp_path):
     shell(
         *pip, "--python", venv / "bin/python", "install", "--no-deps", *tmp_path.glob("dist/*.whl")
     ).wait().ok()
-    # The libraries are borrowed, to save minutes. The checkout is not: only a site folder's .pth files count.
-    (next(venv.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    # The libraries are borrowed, to save minutes, without the checkout and the extras lightning and wandb.
+    for library in Path(sysconfig.get_path("purelib")).iterdir():
+        if not re.search(r"lightning|wandb|multinode|\.pth$", library.name):
+            (next(venv.glob("lib/*/site-packages")) / library.name).symlink_to(library)
     shell(venv / "bin/multinode", "new", project).wait().ok()
+    shell(venv / "bin/multinode", "new", "lab", "--submit").wait().ok()
+    (tmp_path / "train.py").touch()
+    env = {"VIRTUAL_ENV": "", "PATH": "/usr/bin:/bin"}
+    cluster.sbatch(tmp_path / "lab/submit.sh", f"--nodes=1 {ONE_EACH}", {}, env, "train.py").wait().ok()
     shutil.move(venv, project / "venv")  # where the sbatch scripts look for one
 
     flags = {"task": project / "task.py", "max_steps": 2, "accelerator": "cpu"}
     where = shell(project / "venv/bin/python", "-c", "import multinode; print(multinode.__file__)").wait().log
     assert where.startswith(str(project))
-    shell(project / "venv/bin/python", project / "lightning_train.py", *words(flags)).wait().ok()
-    options = f"--nodes=1 {ONE_EACH}"
-    env = {"VIRTUAL_ENV": "", "PATH": "/usr/bin:/bin"}
+    shell(project / "venv/bin/python", project / "lightning_train.py", *words(flags)).wait().refused(
+        "pip install 'lightning"
+    )
+    options, env = f"--nodes=1 {ONE_EACH}", env | {"WANDB_MODE": "offline"}
     cluster.sbatch(project / "vanilla.sh", options, flags | {"strategy": "fsdp"}, env).wait().ok()
-    assert [rows(run)[-1]["step"] for run in tmp_path.glob("runs/*")] == [2, 2]
+    assert [rows(run)[-1]["step"] for run in tmp_path.glob("runs/*")] == [2]
 
 
 def test_doctor_on_a_login_node_tells_no_secret(tool):

@@ -91,7 +91,7 @@ def test_again_and_again_inside_salloc(cluster, tiny, run, held, script):
     lines = f"""
         bash {SBATCH_FILES[script]} {flags}
         bash {SBATCH_FILES[script]} {flags} --resume --stop_after=12
-        source {ROOT}/configs/sites/generic.sh
+        source {ROOT}/configs/site.sh
         srun python {SCRIPTS[script]} {flags} --resume
     """
     job = cluster.salloc("--nodes=2 --ntasks-per-node=1 --job-name=bash", lines, {"FAULT": "hold:1:9"})
@@ -129,7 +129,7 @@ def test_snellius_under_lmod(cluster, tiny, run, tmp_path):
     on_h100 = variables("gpu_h100")
     assert on_h100["NCCL_SOCKET_IFNAME"] == "eno" and "NCCL_IB_DISABLE" not in on_h100
     assert on_h100["NCCL_DEBUG"] == "WARN" and on_h100["TRITON_CACHE_DIR"].startswith("/tmp/")
-    assert on_h100["LOADEDMODULES"].count(":") == 3
+    assert "LOADEDMODULES" not in on_h100  # the tests' environment was not made from those modules
     assert "NCCL_SOCKET_IFNAME" not in variables("") | variables("rome") | variables("genoa")
 
     # `make` must load the modules first, and take torch from the CUDA 12 index.
@@ -140,7 +140,8 @@ def test_snellius_under_lmod(cluster, tiny, run, tmp_path):
     (project / ".venv/bin").mkdir(parents=True)
     (project / ".venv/bin/python").write_text('#!/bin/bash\necho "with $LOADEDMODULES: $*"\n')
     (project / ".venv/bin/python").chmod(0o755)
-    made = cluster.ask("bash", "-ec", f"{login}; make -s -C {project} install")
+    (project / ".venv/pyvenv.cfg").write_text("version = 3.12.3\n")
+    made = cluster.ask("bash", "-ec", f"{login}; VIRTUAL_ENV= make -s -C {project} install")
     assert re.search(r"pip>=24\n.*CUDA/12.6.0: -m pip install --index-url=\S+/cu126 torch==2.13.0", made)
 
     flags = words(tiny | {"run_name": "run", "batch_size": 6, "stop_after": 1})

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from multinode.cluster import records, slurm
-from multinode.cluster.restart import imports, requeue
+from multinode.cluster.restart import imports, overrides, requeue
 from multinode.cluster.restart.policy import History
 from multinode.errors import InputError
 from multinode.files import saved_steps
@@ -72,6 +72,11 @@ def saved_at(path: Path) -> float:
 def prepare(command: list[str], logs: Path) -> dict[str, Any]:
     """On rank 0: the arguments to add, what to tell the user, and the command's record in `logs`."""
     words, again = read_arguments(), bool(records.count() or slurm.restarted())
+    if any(NEWEST in word for word in words) and overrides.is_multirun(command[1:]):
+        raise InputError(
+            f"under Hydra's --multirun, {NEWEST} would resume every trial from the checkpoint of one. "
+            "Submit the sweep as an array, as in: sbatch --array=0-2 submit.sh train.py seed=%a"
+        )
     record = logs / f"command_{zlib.crc32(repr(command).encode()):08x}.json"  # a job may run several
     earlier = [file for file in [record, *logs.glob("command_*.json")] if again and os.path.exists(file)]
     plan: dict[str, Any] = {"resume": [], "notes": [], "record": str(record), "resumed_from": None}
@@ -109,7 +114,10 @@ def prepare(command: list[str], logs: Path) -> dict[str, Any]:
             f"The script failed before its first step from {history[-1]['resumed_from'][1]}."
         )
     if any(NEWEST in word for word in words):
-        plan["resumed_from"], words = found[0], [word.replace(NEWEST, found[0][1]) for word in words]
+        plan["resumed_from"] = found[0]
+    plan["hydra"] = known.get("hydra", False)
+    fill_in = overrides.fill_in if plan["hydra"] else str.replace
+    words = [fill_in(word, NEWEST, found[0][1] if found else "") for word in words]
     told = f"Resuming with {shlex.join(words)}." if words else "Starting again with the same arguments."
     return plan | {"resume": words, "notes": [*plan["notes"], told]}
 

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import termios
 import threading
 import tty
@@ -14,7 +13,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, BinaryIO
 
+import psutil
+
 from multinode.cluster import signals, slurm
+from multinode.cluster.script.python import Python
 from multinode.cluster.start import spawn
 from multinode.cluster.watch import process
 from multinode.cluster.watch.diagnosis import Failure
@@ -22,14 +24,15 @@ from multinode.cluster.watch.probe import STOP_AT
 from multinode.cluster.watch.state import FINISHED
 from multinode.console import say
 
-STARTUP = Path(process.__file__).with_name("startup")
 GRACE = 30  # seconds to save after another rank has failed, as under torchrun
 
 
 class Child(process.Process):
     is_child = True
 
-    def __init__(self, arguments: list[str], env: Mapping[str, str], log: Path, timeout: float) -> None:
+    def __init__(
+        self, python: Python, arguments: list[str], variables: Mapping[str, str], log: Path, timeout: float
+    ) -> None:
         self.log, self.muted, self.over = open_log(log), False, threading.Event()
         # `patience` is how many seconds the script gets to save after TERM or Ctrl-C.
         self.patience, self.deadline = max(150, timeout), float("inf")
@@ -39,10 +42,11 @@ class Child(process.Process):
         # If stdout and stderr go to the same file, one shared channel keeps their lines in order.
         channels = {stream: channel(stream) for stream in ([1] if os.path.sameopenfile(1, 2) else [1, 2])}
         ours, theirs, memory = process.connect()
-        paths = os.pathsep.join(filter(None, [str(STARTUP), env.get("PYTHONPATH")]))
+        variables = {**variables, "MULTINODE_PROBE": f"{theirs.fileno()} {memory}"}
+        command, env = python.command(arguments, variables, probed=True)
         self.process = subprocess.Popen(
-            [sys.executable, *arguments],
-            env={**env, "PYTHONPATH": paths, "MULTINODE_PROBE": f"{theirs.fileno()} {memory}"},
+            command,
+            env=env,
             stdout=channels[1][1],
             stderr=channels[max(channels)][1],
             pass_fds=[theirs.fileno(), memory],
@@ -59,6 +63,15 @@ class Child(process.Process):
         signals.install(self.note_signal)
         signals.catch_others(self.note_signal)
         self.came |= dict.fromkeys(signals.received)
+
+    def receive(self, now: float) -> list[dict[str, Any]]:
+        messages = super().receive(now)
+        # Under a container's runtime or another wrapper, the script is a descendant of our child.
+        for pid in {message["pid"] for message in messages if "pid" in message} - {self.pid}:
+            with contextlib.suppress(psutil.Error):
+                if self.process.pid in (parent.pid for parent in psutil.Process(pid).parents()):
+                    self.pid = pid
+        return messages
 
     # The script's output
 
@@ -116,9 +129,14 @@ class Child(process.Process):
         # After Ctrl-C, the process that has started this node's ranks sends them TERM as well.
         repeated = number == signal.SIGTERM and signal.SIGINT in signals.received
         if self.replace_witness() != -number and not repeated:
-            self.process.send_signal(number)
+            self.send_signal(number)
         if signals.reason() == "stop":
             self.deadline = min(self.deadline, now + self.patience)
+
+    def send_signal(self, number: int) -> None:
+        if self.exit_status() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def replace_witness(self) -> int | None:
         """If a signal has killed the witness process, start a new one and return the old one's status."""
@@ -130,7 +148,7 @@ class Child(process.Process):
         """Send the script TERM just after optimizer step `step`, or now if `step` is 0."""
         self.words[STOP_AT] = step
         if not step:
-            self.process.send_signal(signal.SIGTERM)
+            self.send_signal(signal.SIGTERM)
 
     # The script's exit
 
@@ -144,13 +162,13 @@ class Child(process.Process):
             return super().warn(failure)
         # A script that has raised is on its way out, through exit handlers that may upload its metrics.
         if not self.state.error and not self.state.signalled:
-            self.process.send_signal(signal.SIGTERM)
+            self.send_signal(signal.SIGTERM)
 
     def end(self) -> None:
         self.link.socket.close()
         self.kill_after(GRACE)
         with contextlib.suppress(OSError):  # a dead script's children are orphans, so kill its process group
-            os.killpg(self.pid, signal.SIGKILL)
+            os.killpg(self.process.pid, signal.SIGKILL)
 
 
 def start_witness() -> "subprocess.Popen[Any] | None":

@@ -1,5 +1,6 @@
 """Start a monitor for each rank, run the rendezvous, and give the script torchrun's variables."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -7,13 +8,15 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from multinode import packages
 from multinode.cluster import joining, records, signals, slurm
 from multinode.cluster.link import Message
 from multinode.cluster.ranks import by_node
-from multinode.cluster.restart import code, loop, resuming
-from multinode.cluster.script import accelerate_config
+from multinode.cluster.restart import code, loop, overrides, resuming
+from multinode.cluster.script import accelerate_config, python
 from multinode.cluster.script.child import GRACE, Child
 from multinode.cluster.script.monitor import ScriptMonitor
+from multinode.cluster.script.python import Python
 from multinode.cluster.start import launcher, network, rendezvous
 from multinode.cluster.start.rendezvous import Rendezvous
 from multinode.console import say
@@ -21,7 +24,12 @@ from multinode.errors import InputError
 
 
 def run(
-    command: list[str], devices: int | None, timeout: float, max_restarts: int, config: str | None
+    command: list[str],
+    devices: int | None,
+    timeout: float,
+    max_restarts: int,
+    config: str | None,
+    given_python: str | None,
 ) -> int:
     """`command` is what would follow `python`. `config` is accelerate's file. Returns the exit status."""
     # Until the script runs there is nothing to save, so TERM and Ctrl-C may end this process. Only USR1, the
@@ -29,21 +37,27 @@ def run(
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR1, signals.note)
     signals.unblock()
+    command = [slurm.fill_in(word) for word in command]
     place = joining.find_place(lambda: repr(command))
     with joining.refusing(place):
-        if command[0] != "-m" and not os.path.exists(command[0]):
+        runner = python.find(given_python, command[0])
+        if command[0] != "-m" and not runner.image and not os.path.exists(command[0]):
             raise InputError(f"there is no script {command[0]} in {os.getcwd()} on {socket.gethostname()}")
         processes = launcher.processes_to_start(place, devices, "auto", os.environ)
         if place.launcher == "python":
             return loop.run(processes, place, GRACE)
         joining.start_ranks(place, processes, devices, GRACE)
-        plan = make_plan(command, config) if place.is_rank_0 else {}
+        versions = joining.versions() if runner.is_ours else runner.versions(joining.LIBRARIES)
+        plan = make_plan(command, config, runner, versions) if place.is_rank_0 else {}
 
-    met = rendezvous.meet(place, {"facts": joining.versions(), "plan": plan}, timeout)
+    met = rendezvous.meet(place, {"facts": versions, "plan": plan}, timeout)
     plan = met.members[0]["plan"]
     with joining.agreeing(met, timeout):
         joining.refuse_disagreement(list(enumerate(member["facts"] for member in met.members)), met.ranks)
         notes = launcher.check_layout(met.ranks.hosts, place, None, devices, os.environ) + plan["notes"]
+        here, gpus = len(met.ranks.node_of(met.rank)), launcher.number(os.environ, "SLURM_GPUS_ON_NODE")
+        if 0 < gpus < here and not devices:
+            notes.append(f"Warning: {here} ranks share a node's {gpus} GPUs. Pass --ntasks-per-node={gpus}.")
         route = network.choose(met.members, met.rank)
         if len(met.members) == 1:  # a single rank opened no port for the rendezvous, so find one now
             with rendezvous.listen(place, timeout) as listener:
@@ -58,9 +72,10 @@ def run(
             say(note)
 
     added = torchrun_variables(met, max_restarts, record.parent, os.environ)
-    arguments = code.arguments_as_started(["-u", *command, *plan["resume"]])
-    env = os.environ | route | added | plan["accelerate"] | network.triton_cache(os.environ)
-    script = Child(arguments, env, record.with_name(f"rank_{met.rank}.log"), timeout)
+    command = overrides.add(command, plan["resume"]) if plan.get("hydra") else [*command, *plan["resume"]]
+    arguments = code.arguments_as_started(["-u", *command])
+    variables = route | added | plan["accelerate"] | network.triton_cache(os.environ)
+    script = Child(runner, arguments, variables, record.with_name(f"rank_{met.rank}.log"), timeout)
     # If the script calls multinode.join(), that call reads this message and restores the variables.
     before = {name: os.environ.get(name) for name in added}
     script.link.send(answer={"rank": met.rank, "ranks": met.ranks, "before": before, "record": str(record)})
@@ -69,7 +84,7 @@ def run(
     return status
 
 
-def make_plan(command: list[str], config: str | None) -> Message:
+def make_plan(command: list[str], config: str | None, runner: Python, versions: Mapping[str, str]) -> Message:
     """Rank 0 chooses the log folder, the resume arguments and accelerate's variables for all ranks."""
     name = command[1] if command[0] == "-m" else Path(command[0]).stem
     # A restart writes to the same logs. So does a requeue, which starts a new restart loop but keeps the
@@ -77,10 +92,26 @@ def make_plan(command: list[str], config: str | None) -> Message:
     stamp = slurm.this_job() if slurm.job_id() else time.strftime("%Y-%m-%d_%H-%M-%S")
     logs = Path(records.facts().get("logs") or Path.cwd() / "multinode_logs" / f"{name}-{stamp}")
     plan: Message = resuming.prepare(command, logs) | {"accelerate": {}}
-    if file := accelerate_config.find(config):
-        plan["accelerate"] = accelerate_config.variables(file)
+    with contextlib.suppress(OSError), (logs.parent / ".gitignore").open("x") as ignored:
+        ignored.write("*\n")  # keeps these logs out of `git status`
+    plan["notes"][:0] = describe(runner, versions)
+    if file := accelerate_config.find(config, "accelerate" in versions):
+        plan["accelerate"] = accelerate_config.variables(file, runner)
         plan["notes"].append(f"Following accelerate's configuration {file}, with this job's nodes and ranks.")
     return plan
+
+
+def describe(runner: Python, versions: Mapping[str, str]) -> list[str]:
+    notes = packages.untested(versions.get("torch", ""))
+    if not runner.is_ours:
+        torch = f"torch {versions['torch']}" if "torch" in versions else "no torch"
+        notes.insert(0, f"The script runs with {runner}: Python {versions['python']}, and {torch}.")
+        if (theirs := versions.get("multinode")) not in (None, ours := joining.versions().get("multinode")):
+            notes.append(
+                f"Warning: that Python has multinode {theirs}, and the launcher is {ours}. "
+                "A script that calls join() needs them to be equal."
+            )
+    return notes
 
 
 def torchrun_variables(

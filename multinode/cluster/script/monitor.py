@@ -28,7 +28,7 @@ class ScriptMonitor(Monitor):
         super().__init__(*arguments)
         self.record_file = record
         self.warned: tuple[float, int] | None = None  # the time and the step at which USR1 came
-        self.has_handler = self.requeued = False
+        self.has_handler = self.requeued = self.uses_hydra = False
         self.deadline = self.last_step = math.inf  # the time of the requeue, and the step for TERM
 
     def run(self) -> int:
@@ -41,10 +41,13 @@ class ScriptMonitor(Monitor):
 
     def decide(self) -> Verdict:
         own = self.states[self.rank]
+        if self.rank == 0 and "hydra" in own.libraries and not self.uses_hydra:
+            self.uses_hydra = True  # so that a resume quotes its checkpoint for Hydra's parser
+            self.background.submit(records.update, self.record_file, hydra=True)
         if self.rank or own.joined or not slurm.in_batch_job():
             return super().decide()
         if signal.SIGUSR1 in signals.received:
-            self.meet_time_limit(own.step)
+            self.meet_time_limit(self.script.words[1])  # own.step may be a second old
         verdict = super().decide()
         if own.trains_without_usr1 and any("lightning" in name for name in own.libraries):
             return verdict._replace(notices={"lightning": LIGHTNING, **verdict.notices})

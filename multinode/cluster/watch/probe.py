@@ -43,7 +43,7 @@ COMPILERS = ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py")
 COLLECTIVES = r"/torch/(distributed/(?!checkpoint/)|autograd/|nn/parallel/|cuda/)|/multinode/cluster/group.py"
 COLLECTIVES += r"|-packages/(horovod|deepspeed|fairscale)/"
 PLUMBING = ("/lightning/", "/torch/nn/modules/module.py", "/torch/utils/_contextlib.py")
-LIBRARIES = ("accelerate", "lightning.pytorch", "pytorch_lightning")  # for which the monitor has advice
+LIBRARIES = ("accelerate", "hydra", "lightning.pytorch", "pytorch_lightning")  # which the monitor allows for
 
 
 class Probe:
@@ -70,6 +70,7 @@ class Probe:
 
     def watch_unchanged_script(self) -> None:
         self.unchanged, self.may_train = True, os.environ["WORLD_SIZE"] == "1"
+        self.send(pid=self.pid)
         sys.meta_path.insert(0, self)
         signal.signal(signal.SIGUSR1, signal.SIG_DFL)
         ignore_unhandled_usr1()
@@ -145,13 +146,15 @@ class Probe:
                 still = still + 1 if [progress, seen["stack"]] == before else 0
                 before = [progress, seen["stack"]]
                 if still % 10 == 0:  # listing the collectives takes 0.15 s
-                    listed = collectives(flight_records(with_entries=True) if still and records else [])
-            seen["libraries"] = [name for name in LIBRARIES if name in sys.modules]
+                    listed = collectives([])
+                    with contextlib.suppress(KeyError):  # an older torch records less
+                        listed = collectives(flight_records(with_entries=True) if still and records else [])
+            seen["libraries"] = libraries()
             yield seen | listed | {"still": still} | ({"alone": False} if has_group() else {})
 
     def stop(self) -> None:
         if os.getpid() == self.pid:
-            self.send(state={"exiting": True})
+            self.send(state={"exiting": True, "libraries": libraries()})
             # Stop the probe's thread, which would abort Python's shutdown if it were inside torch.
             self.looking.acquire(timeout=5)
 
@@ -186,11 +189,12 @@ class Probe:
 
     def count_step(self, *_: object) -> None:
         torch = sys.modules["torch"]
-        if getattr(torch.compiler, "is_compiling", bool)() or self.connection < 0:
+        if getattr(getattr(torch, "compiler", None), "is_compiling", bool)() or self.connection < 0:
             return
         step = self.words[0] = self.words[1] = self.words[1] + 1
         if step == 1:
-            self.send(state={"trains_without_usr1": not callable(signal.getsignal(signal.SIGUSR1))})
+            unhandled = not callable(signal.getsignal(signal.SIGUSR1))
+            self.send(state={"trains_without_usr1": unhandled, "libraries": libraries()})
         if step <= WARM_UP + 1:
             meant = os.environ.get("MULTINODE_INDEPENDENT_RANKS") == "1"
             self.may_train = self.may_train or meant or has_group()
@@ -205,6 +209,10 @@ class Probe:
             while works_in_the_background() and time.monotonic() < deadline:
                 time.sleep(0.1)
             os.kill(self.pid, signal.SIGTERM)
+
+
+def libraries() -> list[str]:
+    return [name for name in LIBRARIES if name in sys.modules]
 
 
 def ignore_unhandled_usr1() -> None:

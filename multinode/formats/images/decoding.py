@@ -9,8 +9,11 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION
 
+from multinode import packages
 from multinode.errors import InputError, JobError
 from multinode.formats.images.catalog import Images
+
+packages.require("reading images", "pillow")
 
 BACKGROUND = (128, 128, 128)  # behind what is transparent; both black and white shapes show on it
 DIM = 2**14  # 16-bit values that all stay below this may be those of a sensor with 8 to 14 bits

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.files import cache_folder
 from multinode.formats import cache, splits
 from multinode.formats.images.catalog import Catalog, Group
 from multinode.formats.images.folders import image_suffixes
 from multinode.formats.images.reading import NO_SPLIT, Columns, Reading, split_in
+from multinode.packages import need
 
 # These are the names of the formats' builders in `datasets`.
 BUILDERS = {".arrow": None, ".parquet": "parquet", ".tar": "webdataset"}

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from multinode import strategies
+from multinode import packages, strategies
 from multinode.errors import InputError
 from multinode.recipe.flags import AXES, batch, best, deepspeed_json, gpus
 from multinode.recipe.flags.settings import Settings
@@ -85,6 +85,8 @@ def check_controls(settings: Settings) -> None:
         raise InputError("--min_lr_ratio does not apply to --schedule=constant")
     if flags.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise InputError("--tensorboard needs tensorboard: pip install tensorboard")
+    if flags.wandb in ("online", "offline"):
+        packages.require(f"--wandb={flags.wandb}", "wandb")
     if flags.keep_best:
         best.parse(flags.keep_best)
     if flags.gpu:

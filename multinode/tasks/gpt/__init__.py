@@ -7,9 +7,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.formats import hub, sources
 from multinode.formats.tally import Tally
+from multinode.packages import need
 from multinode.tasks import flag
 from multinode.tasks.hooks import PipelineParallel, TensorParallel
 from multinode.tasks.loading import overridden

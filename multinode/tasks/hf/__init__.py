@@ -8,14 +8,19 @@ import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from multinode import packages
+
+packages.require("--task=hf", "transformers")
+
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.formats import cache, rows, sources, tokenizing
 from multinode.formats.tally import Tally, read_tally
+from multinode.packages import need
 from multinode.tasks import Task, chunked_loss, flag
 from multinode.tasks.adapters import has_adapters
 from multinode.tasks.hf import attention, chat, lora, packing, parallel, pretrained, samples

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from multinode.errors import need
+from multinode.packages import need
 
 
 def add_adapters(model: Any, rank: int, alpha: float, on_output: bool) -> Any:

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from multinode.errors import InputError, need
+from multinode.errors import InputError
 from multinode.formats import hub
+from multinode.packages import need
 
 T = TypeVar("T")
 # These keys of timm's pretrained_cfg still hold after training. The rest describe the original weights.

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from multinode.errors import need
+from multinode.packages import need
 
 Transform = Callable[[Image.Image], Tensor]
 RANDAUGMENT = "rand-m9-mstd0.5-inc1"  # in timm's notation: two operations, of a magnitude near 9
