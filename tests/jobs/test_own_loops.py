@@ -138,7 +138,7 @@ def test_parsed_arguments_are_saved_and_leave_todays_alone(loop):
     job.finish()
     """
     loop(1, code, LR=0.1).wait().ok()
-    assert loop(1, code, LR=0.2).wait().ok().began == 1
+    assert "Resuming from step 1" in loop(1, code, LR=0.2).wait().ok().log
 
 
 DRAWING = """

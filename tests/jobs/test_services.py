@@ -123,7 +123,7 @@ def test_state_per_rank_resumes_only_on_as_many(loop):
     job.finish()
     """
     loop(2, code).ok()
-    assert loop(2, code).ok().began == 1
+    assert "Resuming from step 1" in loop(2, code).ok().log
     loop(1, code).refused("'mine' for 2 ranks")
 
 
@@ -159,7 +159,7 @@ def test_two_optimizers_each_get_their_own_counters_back(loop):
     job.finish()
     """
     loop(1, code).ok()
-    assert loop(1, code).ok().began == 1
+    assert "Resuming from step 1" in loop(1, code).ok().log
 
 
 @pytest.mark.quick
@@ -179,7 +179,7 @@ def test_lists_and_dictionaries_are_restored_in_place(loop):
     job.finish()
     """
     loop(1, code).ok()
-    assert loop(1, code).ok().began == 1
+    assert "Resuming from step 1" in loop(1, code).ok().log
 
 
 @pytest.mark.quick
