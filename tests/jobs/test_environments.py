@@ -115,7 +115,7 @@ def test_a_cached_model_loads_without_the_hubs_retries(shell, tiny, tiny_model, 
     with socket.create_server(("127.0.0.1", 0)) as hub:
         threading.Thread(target=hang_up, daemon=True).start()
         env = {"HF_HOME": tmp_path, "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
-        flags = words(tiny | {"task": "task.py", "max_steps": 1, "warmup_steps": 0})
+        flags = words(tiny | {"task": "task.py", "max_steps": 1, "warmup_steps": 0, "batch_size": 24})
         shell(sys.executable, SCRIPTS["vanilla"], *flags, env=env).wait().ok()
         with socket.create_connection(hub.getsockname()) as client:
             client.send(b"end")
