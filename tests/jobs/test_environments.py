@@ -90,11 +90,11 @@ def test_hydras_multirun(tool, old_python):
 PRETRAINED = """
 from multinode.tasks.gpt import GPTTask
 class Mine(GPTTask):
-    def build_model(self):
+    def datasets(self):
         import transformers
         transformers.AutoTokenizer.from_pretrained("lab/model")
         transformers.AutoModelForCausalLM.from_pretrained("lab/model")
-        return super().build_model()
+        return super().datasets()
 """
 
 

@@ -70,9 +70,10 @@ def test_a_frozen_rank_ends_a_script_that_cannot_resume(submit, style):
     assert ("plugins=[SLURMEnvironment()]" in log) == (style == "lightning")
 
 
-@styles("trainer")
+@pytest.mark.newest
+@styles("torchrun")
 def test_collectives_that_do_not_match_end_the_job(submit, style):
-    log = submit(style, "mismatch:1:7", timeout=20).wait().failed("collectives that do not match").log
+    log = submit(style, "mismatch:1:7", timeout=16).wait().failed("collectives that do not match").log
     assert "rank 0 on gcn1: waiting in all_" in log
     assert re.search(r"rank 1 on gcn2: waiting in barrier\n(  .*\n)*.*in strike: dist.barrier\(\)", log)
 

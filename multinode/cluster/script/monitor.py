@@ -49,7 +49,8 @@ class ScriptMonitor(Monitor):
         if signal.SIGUSR1 in signals.received:
             self.meet_time_limit(self.script.words[1])  # own.step may be a second old
         verdict = super().decide()
-        if own.trains_without_usr1 and any("lightning" in name for name in own.libraries):
+        is_lightning = any("lightning" in name for name in own.libraries)
+        if own.trains_without_usr1 and is_lightning and not resuming.is_possible():
             return verdict._replace(notices={"lightning": LIGHTNING, **verdict.notices})
         return verdict
 

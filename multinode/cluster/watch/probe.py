@@ -328,6 +328,7 @@ def collectives(records: list[dict[str, Any]]) -> dict[str, Any]:
             entered[group] = number
             # NCCL never retires the parts of a coalesced call, nor a collective in a CUDA graph.
             done, begun = (int(status.get(f"last_{how}_collective", -1)) for how in ("completed", "enqueued"))
+            begun = number if backend == "gloo" else begun  # newer releases count gloo's status from 0
             if done < number <= begun and not entry["retired"] and not entry["is_p2p"]:
                 world = sys.modules["torch.distributed.distributed_c10d"]._world
                 found = [key for key, known in list(world.pg_names.items()) if known == group_name]
