@@ -11,6 +11,8 @@ srun=(srun --export=ALL --disable-status)
 # srun answers TERM by killing its ranks, so keep it out of the process group that scancel --full signals.
 [[ $ENVIRONMENT == BATCH ]] && srun=(setsid "${srun[@]}")
 [[ -t 0 ]] && srun+=(--unbuffered) # or srun would hold back a debugger's prompt, which ends no line
+# The warning of the time limit would kill a Python that is still starting. The ranks also ask Slurm the time.
+starting=(bash -c 'trap "" USR1; exec "$@"' rank)
 
 nodes="" # those to train on; empty for all
 if [[ ${MULTINODE_SPARE_NODES:=0} =~ [^0-9] ]] || ((10#$MULTINODE_SPARE_NODES >= SLURM_JOB_NUM_NODES)); then
@@ -51,7 +53,7 @@ while true; do
     rm -f "$folder/step"
     ((MULTINODE_RESTART_COUNT + SLURM_RESTART_COUNT)) && as_started=(-m multinode.cluster.restart.code)
 
-    "${srun[@]}" "${options[@]}" "${python[@]}" "${as_started[@]}" "$@" <&0 &
+    "${srun[@]}" "${options[@]}" "${starting[@]}" "${python[@]}" "${as_started[@]}" "$@" <&0 &
     pid=$!
     # srun waits for ever for a node that is cut off, so end it ten seconds after a rank has reported a failure.
     # A script that has not joined gets 30 s more, to save.

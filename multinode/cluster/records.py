@@ -65,7 +65,7 @@ def note_start(**news: Any) -> None:
     note(**news)
     if supervised() and "SLURM_STEP_ID" in os.environ:
         with contextlib.suppress(OSError):
-            Path(os.environ[FOLDER], "step").write_text(f"{slurm.this_job()}.{os.environ['SLURM_STEP_ID']}")
+            Path(os.environ[FOLDER], "step").write_text(slurm.this_step())
 
 
 def report_failure(rank: int, failure: dict[str, Any]) -> None:

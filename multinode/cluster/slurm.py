@@ -58,6 +58,10 @@ def this_job() -> str:
     return str(job_id())
 
 
+def this_step() -> str:
+    return f"{this_job()}.{os.environ['SLURM_STEP_ID']}"
+
+
 def fill_in(text: str) -> str:
     """{job} stands for the job's id, and in an array %a for the element's index.
 
@@ -83,7 +87,7 @@ def default_run_name() -> str | None:
 
 def end_step(cut_off: bool) -> None:
     """Kill ranks that cannot leave by themselves."""
-    commands = [["scancel", "--signal=KILL", f"{this_job()}.{os.environ['SLURM_STEP_ID']}"]]
+    commands = [["scancel", "--signal=KILL", this_step()]]
     if cut_off and in_batch_job():  # srun would wait until Slurm misses the node, with the GPUs billed
         commands = [["scontrol", "requeue", this_job()], ["scancel", this_job()]]
     for command in commands:

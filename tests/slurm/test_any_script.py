@@ -127,6 +127,28 @@ def test_our_term_spares_a_save_in_the_background_and_a_late_handler(cluster, he
     assert "found a whole save" in job.wait(180).ok().log
 
 
+DIES_ONCE = """
+import os, time
+if not os.getenv("SLURM_RESTART_COUNT"):
+    time.sleep(100) if os.getenv("MULTINODE_RESTART_COUNT") else os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.waits
+def test_a_warning_that_comes_during_a_restart_is_not_lost(cluster, tmp_path):
+    (tmp_path / "train.py").write_text(DIES_ONCE)
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(
+        "import os, signal, sys\n"
+        "if 'multinode.cluster.restart.code' in sys.orig_argv and os.getenv('MULTINODE_RESTART_COUNT'):\n"
+        "    os.kill(os.getpid(), signal.SIGUSR1)"
+    )
+    env = {"MULTINODE_RESUME_ARGS": "", "PYTHONPATH": f"{tmp_path}/site:{ROOT}"}
+    options = f"--nodes=1 {ONE_EACH} --time=1 --signal=CONT@1"  # Slurm itself gives no warning
+    job = cluster.sbatch(ROOT / "submit.sh", options, {}, env, program="train.py")
+    assert "restart 1 of 3" in job.wait().ok().log and job.field("Restarts") == "1"
+
+
 @pytest.mark.waits
 def test_lightning_saves_and_requeues_itself_as_under_srun(cluster, submit):
     job = submit("lightning", "", {"SLURM_PLUGIN": 1})

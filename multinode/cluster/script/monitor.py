@@ -17,6 +17,7 @@ from multinode.console import complain, say
 from multinode.errors import JobError
 
 MARGIN = 15  # seconds before the limit at which the job is requeued, whatever its script does
+LAST_WARNING = 60  # seconds before the limit at which a restarted script is warned, if Slurm has not done so
 LIGHTNING = (
     "Lightning will not save and requeue this job at its time limit, since it has found torchrun's "
     "variables. To turn that on, give the Trainer plugins=[SLURMEnvironment()]."
@@ -30,6 +31,8 @@ class ScriptMonitor(Monitor):
         self.warned: tuple[float, int] | None = None  # the time and the step at which USR1 came
         self.has_handler = self.requeued = self.uses_hydra = False
         self.deadline = self.last_step = math.inf  # the time of the requeue, and the step for TERM
+        # Slurm warns only once, which may have been before this restart.
+        self.next_look = 0.0 if records.count() and resuming.is_possible() else math.inf
 
     def run(self) -> int:
         status = super().run()
@@ -48,11 +51,21 @@ class ScriptMonitor(Monitor):
             return super().decide()
         if signal.SIGUSR1 in signals.received:
             self.meet_time_limit(self.script.words[1])  # own.step may be a second old
+        elif self.now > self.next_look:
+            self.next_look = math.inf
+            self.background.submit(self.warn_if_late)
         verdict = super().decide()
         is_lightning = any("lightning" in name for name in own.libraries)
         if own.trains_without_usr1 and is_lightning and not resuming.is_possible():
             return verdict._replace(notices={"lightning": LIGHTNING, **verdict.notices})
         return verdict
+
+    def warn_if_late(self) -> None:
+        with contextlib.suppress(JobError, KeyError):
+            if (left := slurm.seconds_left()) > LAST_WARNING:
+                self.next_look = self.now + left - LAST_WARNING
+            else:
+                slurm.run(["scancel", "--signal=USR1", slurm.this_step()], timeout=10)
 
     def meet_time_limit(self, step: int) -> None:
         handles = self.script.handles_usr1() or any(state.handles_usr1 for state in self.states.values())
