@@ -3,7 +3,7 @@ SHELL := bash
 PYTHON ?= python3
 SITE := multinode_make=1; source configs/site.sh &&
 PYTEST := $(SITE) .venv/bin/python -m pytest --numprocesses=2 --dist=worksteal
-PYTEST_NEWEST := $(subst .venv,.venv-newest,$(PYTEST))
+PYTEST_NEWEST := $(subst .venv,.venv-newest,$(PYTEST)) -k "not horovod" # which is not compiled there
 NEWEST_TESTS = $$(grep -rlE --include='*.py' 'mark.(vision|newest)' tests)
 
 .PHONY: demo install horovod horovod-nccl test quick matrix gpu gpu-wheels lint docs test-tools

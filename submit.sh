@@ -49,7 +49,9 @@ export MULTINODE_RANK_PER_GPU=1 # a task that was given several GPUs starts a ra
 # The launcher is the first of these Pythons that has multinode. The script's own Python need not have it.
 command=$(command -v multinode) && beside=$(dirname "$(realpath "$command")")/python
 for launcher in "$multinode_launcher" "$multinode_python" "$beside" "$here/.venv/bin/python" ""; do
-    [[ $launcher ]] && "$launcher" -Pc 'import multinode, psutil, tqdm' 2>/dev/null && break
+    flags=-P
+    [[ $PYTHONHOME && $launcher != "$multinode_python" ]] && flags=-EP # that variable is for the script's Python
+    [[ $launcher ]] && "$launcher" "$flags" -c 'import multinode, psutil, tqdm' 2>/dev/null && break
 done
 if [[ -z $launcher && -z $MULTINODE_IMAGE ]]; then # an image may have it
     echo "multinode: no Python on $(hostname) has multinode. Activate one that has, and submit again." >&2
@@ -59,4 +61,4 @@ elif [[ -z $MULTINODE_IMAGE && $multinode_python ]]; then
 fi
 
 # This is `srun multinode run ...`, run again inside the same allocation if a rank dies or hangs.
-exec bash "$here/configs/restart.sh" ${launcher:+"--python=$launcher"} -P -m multinode run "$@"
+exec bash "$here/configs/restart.sh" ${launcher:+"--python=$launcher"} "$flags" -m multinode run "$@"

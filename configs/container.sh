@@ -15,15 +15,15 @@ fi
 # such commands on the host, for as long as the container lives. multinode/cluster/slurm.py sends them.
 MULTINODE_RELAY=$(mktemp -d /tmp/multinode.XXXXXX)
 export MULTINODE_RELAY
-cd "$MULTINODE_RELAY" && mkfifo requests && exec 9<>requests
+cd "$MULTINODE_RELAY" && mkfifo requests && exec {requests}<>requests # a fixed number could be that of the script's probe
 (
     set +e
     trap '' INT TERM USR1 # Slurm signals every process, and the requeue comes after that
-    exec 8<> <(:)         # reading this is a sleep that starts no process
+    exec {pause}<> <(:)   # reading this is a sleep that starts no process
     while kill -0 $$; do
         # `-t 0` only looks for a request. A read with a timeout could end in mid-line, and lose it.
-        read -r -t 0 -u 9 || { read -r -t 0.05 -u 8; continue; }
-        read -r -u 9 -a words && [[ ${words[1]} =~ ^(scontrol|scancel)$ ]] || continue
+        read -r -t 0 -u "$requests" || { read -r -t 0.05 -u "$pause"; continue; }
+        read -r -u "$requests" -a words && [[ ${words[1]} =~ ^(scontrol|scancel)$ ]] || continue
         "${words[@]:1}" >"${words[0]}.out" 2>"${words[0]}.err"
         echo $? >"${words[0]}.status"
     done
@@ -39,4 +39,4 @@ while [[ $1 == --bind=* ]]; do options+=("$1") && shift; done
 ((EUID)) || options+=(--userns)            # root may lack a capability that it would ask for
 export PYTHONNOUSERSITE=1                  # packages in ~/.local would hide the image's own
 # --silent leaves only errors: every task would warn of a folder that the site binds already.
-exec "$runtime" --silent exec "${options[@]}" "$MULTINODE_IMAGE" "$@" 9>&-
+exec "$runtime" --silent exec "${options[@]}" "$MULTINODE_IMAGE" "$@" {requests}>&-

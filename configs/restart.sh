@@ -4,7 +4,7 @@
 
 python=(${MULTINODE_IMAGE:+bash "$(dirname "$0")/container.sh"} python) # inside that image, if one is named
 [[ $1 == --python=* ]] && python=("${1#*=}") && shift                      # or else this one, on the host
-[[ $1 == -P ]] && python+=(-P) # for our other modules too: a script named multinode.py must not hide them
+[[ $1 =~ ^-E?P$ ]] && python+=("$1") # for our other modules too: a script named multinode.py must not hide them
 # --export=ALL undoes sbatch --export=NONE, and --disable-status passes on the first Ctrl-C. There is no
 # --kill-on-bad-exit: the ranks end each other, and it would fail a job that Slurm is about to requeue.
 srun=(srun --export=ALL --disable-status)

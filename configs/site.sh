@@ -3,10 +3,11 @@
 # that file, or else Slurm's name for the cluster does. A project's own file is taken before ours.
 
 multinode_configs=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# submit.sh sets multinode_project, and multinode_launcher if it knows which Python has the package.
 multinode_root=${multinode_project:-${multinode_configs%/*}}
 source "$multinode_configs/python.sh"
-multinode_found=$(multinode_find_python "$multinode_root")
-multinode_python=${multinode_found:-${multinode_launcher:-}} # the second is the one that has the package
+multinode_found=$(multinode_find_python "$multinode_root" "${multinode_project:-}")
+multinode_python=${multinode_found:-${multinode_launcher:-}}
 
 multinode_site=${MULTINODE_SITE:-${SLURM_CLUSTER_NAME:-}}
 # Outside a job, ask Slurm. Where it has no configuration, scontrol would search DNS for one.
@@ -37,7 +38,7 @@ if [[ $multinode_file ]]; then
     fi
     # The file may have activated an environment, or have loaded the only Python that has torch.
     if [[ $multinode_before != "${VIRTUAL_ENV:-}:${CONDA_PREFIX:-}" || -z $multinode_found ]]; then
-        multinode_found=$(multinode_find_python "$multinode_root")
+        multinode_found=$(multinode_find_python "$multinode_root" "${multinode_project:-}")
         multinode_python=${multinode_found:-$multinode_python}
     fi
 elif [[ ${MULTINODE_SITE:-} ]]; then

@@ -4,10 +4,13 @@ Installing multinode must change no package that the user has, so pip enforces n
 its own when it is used. The extras in pyproject.toml state the same bounds.
 """
 
+import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import re
+import shlex
 from typing import Any
 
 from multinode.errors import InputError
@@ -36,8 +39,14 @@ def requirement(package: str) -> str:
     return package + f">={oldest}" * bool(oldest) + f",<{too_new}" * bool(too_new)
 
 
-def install_command(package: str) -> str:
-    return f"pip install '{requirement(package)}'" if package in BOUNDS else f"pip install {package}"
+def install_command(*packages: str) -> str:
+    installer = "pip install"
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if (
+            importlib.metadata.distribution("multinode").read_text("INSTALLER") == "uv"
+        ):  # then there is no pip
+            installer = "uv add" if os.path.exists("uv.lock") else "uv pip install"
+    return f"{installer} {shlex.join(map(requirement, packages))}"
 
 
 def numbers(version: str) -> list[int]:
@@ -45,23 +54,27 @@ def numbers(version: str) -> list[int]:
     return [int(number) for number in re.split(r"[^\d.]", version)[0].split(".") if number]
 
 
-def problem(package: str) -> str | None:
-    """What is wrong with this package, as the end of a sentence that begins with what needs it."""
+def lack(package: str) -> str | None:
+    """The package and its bounds, if this Python has none or another version."""
     try:
         version = importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        # A checkout on PYTHONPATH has no version to check.
-        return None if importlib.util.find_spec(package) else f"needs {package}: {install_command(package)}"
+        return None if importlib.util.find_spec(package) else package  # a checkout has no version to check
     oldest, too_new = BOUNDS[package]
     if numbers(version) < numbers(oldest) or (too_new and numbers(version) >= numbers(too_new)):
-        return f"needs {requirement(package)}, and this Python has {version}: {install_command(package)}"
+        return f"{requirement(package)} (this Python has {version})"
     return None
 
 
+def problem(*packages: str) -> str | None:
+    """What is wrong with these packages, as the end of a sentence that begins with what needs them."""
+    lacking = {package: text for package in packages if (text := lack(package))}
+    return f"needs {' and '.join(lacking.values())}: {install_command(*lacking)}" if lacking else None
+
+
 def require(wanted_by: str, *packages: str) -> None:
-    for package in packages:
-        if found := problem(package):
-            raise InputError(f"{wanted_by} {found}")
+    if found := problem(*packages):
+        raise InputError(f"{wanted_by} {found}")
 
 
 def need(module: str, wanted_by: str) -> Any:

@@ -15,6 +15,11 @@ if [[ ${SLURM_CPUS_PER_TASK:-} ]]; then
     export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 fi
 
+# With --gres on the command line, the header's --gpus-per-node would make srun ask for more than the job has.
+if [[ ${SLURM_GPUS_PER_NODE:-} =~ ^[0-9]+$ ]] && ((SLURM_GPUS_PER_NODE > ${SLURM_GPUS_ON_NODE:-SLURM_GPUS_PER_NODE})); then
+    export SLURM_GPUS_PER_NODE=$SLURM_GPUS_ON_NODE
+fi
+
 export NCCL_DEBUG=${NCCL_DEBUG:-WARN} # without this, NCCL fails without saying why
 export PYTHONUNBUFFERED=1             # without this, your own prints reach the log late, or never
 

@@ -65,10 +65,11 @@ def this_step() -> str:
 def fill_in(text: str) -> str:
     """{job} stands for the job's id, and in an array %a for the element's index.
 
-    ${job}, {{job}} and %%a are left alone, since they belong to OmegaConf, Jinja and printf.
+    ${job}, {{job}} and %%a are left alone, since they belong to OmegaConf, Jinja and printf. An array's
+    element has a plain id of its own, which is used since Hydra and int() would read 60_2 as 602.
     """
     text = re.sub(r"(?<!%)%a", os.environ.get("SLURM_ARRAY_TASK_ID", "%a"), text)
-    return re.sub(r"(?<![${])\{job\}", this_job(), text) if job_id() else text
+    return re.sub(r"(?<![${])\{job\}", job_id() or "{job}", text)
 
 
 def in_batch_job() -> bool:

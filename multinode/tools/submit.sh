@@ -16,4 +16,4 @@ set -eo pipefail
 
 # The package does the rest. If its command is not on PATH, take the Python that has written this file.
 command -v multinode >/dev/null && exec multinode job "$0" "$@"
-exec PYTHON -P -m multinode job "$0" "$@"
+exec PYTHON ${PYTHONHOME:+-E} -P -m multinode job "$0" "$@"

@@ -55,6 +55,7 @@ def test_a_model_that_needs_real_tensors_is_tried_on_them(dry_run):
     assert "peak memory is not known" in log and "in order" in log
 
 
+@pytest.mark.newest
 def test_a_job_that_would_not_fit_is_not_in_order(dry_run):
     log = dry_run({}, gpu="0.0001MB").ok().log
     assert "would run out of memory" in log and "in order" not in log

@@ -2,7 +2,6 @@
 
 import socket
 import sys
-import threading
 
 import pytest
 from harness import ROOT, SCRIPTS, SUPPORT, beyond, words
@@ -87,6 +86,20 @@ def test_hydras_multirun(tool, old_python):
     tool(*command, env=env).refused("--multirun", "--array")
 
 
+def test_a_multirun_that_shows_only_as_it_runs_is_not_resumed_from_one_checkpoint(tool, old_python):
+    env = {"MULTINODE_RESUME_ARGS": "ckpt_path={checkpoint}", "MULTINODE_CHECKPOINTS": "**/*.ckpt"}
+    command = ["run", f"--python={old_python}", HYDRA, "--multi", "rate=0.01,0.02"]
+    log = tool(*command, env=env | {"FAULT": "KILL:0:7"}).failed("--multirun", "--array").log
+    assert log.count("step 5 loss") == 1
+
+
+def test_a_wrapper_that_hides_the_probe_is_named(tool, tmp_path):
+    (tmp_path / "python").touch(0o755)
+    (tmp_path / "python").write_text(f'#!/bin/sh\nPYTHONPATH= exec {sys.executable} "$@"')
+    (tmp_path / "train.py").write_text("1 / 0")
+    tool("run", "--python=./python", "train.py").failed("has not loaded our probe", "ZeroDivisionError")
+
+
 PRETRAINED = """
 from multinode.tasks.gpt import GPTTask
 class Mine(GPTTask):
@@ -98,25 +111,19 @@ class Mine(GPTTask):
 """
 
 
-def test_a_cached_model_loads_without_the_hubs_retries(shell, tiny, tiny_model, tmp_path):
+@pytest.mark.parametrize("network", ["drops packets", beyond("refuses")])
+def test_a_cached_model_loads_without_the_hubs_retries(shell, tiny, tiny_model, tmp_path, network):
     cached, commit = tmp_path / "hub/models--lab--model", "0" * 40
     (cached / "refs").mkdir(parents=True)
     (cached / "refs/main").write_text(commit)
     (cached / "snapshots").mkdir()
     (cached / "snapshots" / commit).symlink_to(tiny_model)
     (tmp_path / "task.py").write_text(PRETRAINED)
-    attempts = []
-
-    def hang_up():
-        while attempts[-1:] != [b"end"]:
-            with hub.accept()[0] as client:
-                attempts.append(client.recv(99))
-
-    with socket.create_server(("127.0.0.1", 0)) as hub:
-        threading.Thread(target=hang_up, daemon=True).start()
+    flags = words(tiny | {"task": "task.py", "max_steps": 1, "warmup_steps": 0, "batch_size": 24})
+    with socket.socket() as hub, socket.socket() as filler:
+        hub.bind(("127.0.0.1", 0))
+        if network == "drops packets":  # as the kernel does once the backlog is full
+            hub.listen(0)
+            filler.connect(hub.getsockname())
         env = {"HF_HOME": tmp_path, "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
-        flags = words(tiny | {"task": "task.py", "max_steps": 1, "warmup_steps": 0, "batch_size": 24})
-        shell(sys.executable, SCRIPTS["vanilla"], *flags, env=env).wait().ok()
-        with socket.create_connection(hub.getsockname()) as client:
-            client.send(b"end")
-    assert 1 < len(attempts) < 12, attempts  # the Hub would try six times for each file
+        assert "Retry 2/" not in shell(sys.executable, SCRIPTS["vanilla"], *flags, env=env).wait().ok().log

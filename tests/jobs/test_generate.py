@@ -25,7 +25,7 @@ def test_the_tools_serve_a_model_of_bytes_without_the_extras(train, shell, tiny,
     """
     generated = shell(sys.executable, "-c", code, "generate", run, "--prompt=the queue", "--tokens=3")
     assert generated.wait().ok().log.startswith("the queue")
-    shell(sys.executable, "-c", code, "pack", ".", "out").wait().refused("pip install pillow")
+    shell(sys.executable, "-c", code, "pack", ".", "out").wait().refused("pip install 'pillow")
     shell(sys.executable, "-c", code, "predict", run, "--output=out").wait().refused("pip install pyarrow")
 
 

@@ -78,6 +78,7 @@ def test_a_layout_follows_the_curve_and_counts_each_token_once(train, small, run
     ] == pytest.approx([16] * 4)
 
 
+@pytest.mark.newest
 def test_one_run_goes_through_every_axis_and_exports_the_bare_weights(train, small, run, tmp_path):
     flags, again = small | MODELS["gpt2"], {"resume": True, "accelerator": "cpu"}
     train("vanilla", 2, flags, strategy="deepspeed_stage_3", stop_after=1).ok()

@@ -31,7 +31,8 @@ def test_three_ranks_share_the_matrices_and_stay_on_the_curve(train, muon, run, 
     bare.follows(run, muon)
 
 
-@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
+@pytest.mark.parametrize("script", ["vanilla", "lightning"])
+@pytest.mark.matrix
 def test_fsdp_on_two_nodes_is_hybrid_by_itself_and_shares_the_matrices(cluster, train, muon, run, script):
     flags = muon | {"layers": 3}
     given = flags | {"task": TASKS / "orthogonalizing.py", "strategy": "fsdp", "run_name": "run"}

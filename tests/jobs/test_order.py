@@ -26,6 +26,7 @@ def zero_file(folder, **settings):
 
 
 @pytest.mark.parametrize("script, strategy", only(CHOSEN, EVERY))
+@pytest.mark.newest
 def test_another_order_on_one_rank(train, run, script, strategy):
     result = train(script, 2, FLAGS, IN_STEP_3, strategy=strategy, checkpoint_every=1)
     if strategy in UNAFFECTED:

@@ -33,6 +33,7 @@ def test_stops_within_an_epoch_and_at_its_end_change_nothing(train, run, loader)
 
 
 @pytest.mark.parametrize("loader", ["generator", *map(beyond, ["persistent", "slow"])])
+@pytest.mark.newest
 def test_a_kill_changes_nothing(train, run, loader):
     flags = {"loader": loader, "noise": int(loader == "generator"), "every": 3}
     unbroken = results(train(folder="unbroken", **flags).ok().log)

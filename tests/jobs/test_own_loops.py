@@ -33,6 +33,7 @@ def loop(tmp_path):
 
 
 @pytest.mark.waits
+@pytest.mark.matrix
 def test_a_loop_that_counts_no_steps_may_take_any_time(loop):
     code = """
     checkpoints.restore(state)
@@ -45,6 +46,7 @@ def test_a_loop_that_counts_no_steps_may_take_any_time(loop):
 
 
 @pytest.mark.waits
+@pytest.mark.matrix
 def test_epochs_may_outlast_the_timeout(loop):
     code = """
     for epoch in job.steps(0, 2):
@@ -89,6 +91,7 @@ def test_a_signal_in_an_epoch_ends_that_epoch(loop, run, signalled):
 
 
 @pytest.mark.waits
+@pytest.mark.matrix
 def test_exit_handlers_finish_and_the_status_is_the_scripts(shell, tmp_path):
     ending = """
     import atexit

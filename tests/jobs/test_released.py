@@ -55,6 +55,7 @@ def test_a_copy_of_an_older_restart_script_stops_at_once(cluster, copy_of, tiny,
 
 @pytest.mark.quick
 @pytest.mark.parametrize("script", ["vanilla", "lightning"])
+@pytest.mark.newest
 def test_a_run_of_format_2_resumes_with_its_average(train, run, script):
     shutil.copytree(SECOND / "run", run)
     assert train(script, 1, AGAIN, data=RELEASE / "corpus.txt").ok().began == 3

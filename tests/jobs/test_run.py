@@ -104,7 +104,8 @@ def test_the_first_cause_is_told_and_not_its_symptoms(shell, fault, cause):
 
 
 @pytest.mark.waits
-@pytest.mark.parametrize("old", [True, beyond(False)])
+@pytest.mark.parametrize("old", [True, False])
+@pytest.mark.matrix
 def test_long_work_on_one_rank_is_shown_and_never_ended(shell, tmp_path, old_python, old):
     job = shell(
         "multinode", "run", "--devices=3", *[f"--python={old_python}"] * old, DDP, env={"FAULT": "hold:0:5"}

@@ -48,6 +48,7 @@ def test_ddp_follows_the_curve(train, tiny, run, script, ranks):
     "script, strategy",
     only([*PAIRS, ZERO_3]),
 )
+@pytest.mark.newest
 def test_a_strategy_stops_and_resumes_on_the_curve(train, tiny, run, script, strategy, ranks):
     first = train(script, ranks, tiny, strategy=strategy, stop_after=7).ok()
     assert steps_saved(run) == [7]
@@ -85,7 +86,8 @@ def test_compiled_training_follows_the_curve(start, tiny, run, script, strategy,
     bare.follows(run, tiny)
 
 
-@pytest.mark.parametrize("script", [beyond("vanilla"), "lightning"])
+@pytest.mark.parametrize("script", ["vanilla", "lightning"])
+@pytest.mark.matrix
 def test_a_model_that_is_compiled_whole_follows_the_curve(start, short, run, script):
     # With this vocabulary the loss is in chunks, and DDP cuts the graph at the end of its first bucket.
     flags = short | {"vocab_size": 4096, "width": 192, "layers": 1, "lr": 3e-4, "grad_clip": 0.05}

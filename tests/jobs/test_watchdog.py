@@ -184,7 +184,7 @@ def test_healthy_slow_work_raises_no_alarm(train, faulty, tiny, run, fault):
 
 
 @pytest.mark.waits
-@pytest.mark.parametrize("strategy", ["ddp", beyond("horovod")])
+@pytest.mark.parametrize("strategy", ["ddp", "horovod"])
 @pytest.mark.matrix
 def test_a_breakpoint_on_one_rank_is_left_alone(cluster, faulty, tiny, run, held, tmp_path, strategy):
     os.mkfifo(tmp_path / "keyboard")
@@ -239,13 +239,15 @@ runpy.run_path({str(SCRIPTS["vanilla"])!r}, run_name="__main__")
 
 
 @pytest.mark.waits
+@pytest.mark.matrix
 def test_a_frozen_rank_is_named_long_before_the_timeout(train, faulty):
     job = train("vanilla", 2, faulty, timeout=100, env={"FAULT": "STOP:1:5"})
     job.failed("multinode: rank 1 on", "stopped answering for 10 s", "frozen")
 
 
 @pytest.mark.waits
-@pytest.mark.parametrize("rank", [1, beyond(0)])
+@pytest.mark.parametrize("rank", [1, 0])
+@pytest.mark.matrix
 def test_a_long_call_that_holds_pythons_lock_is_left_alone(train, faulty, tiny, run, rank):
     train("vanilla", 2, faulty, timeout=100, env={"FAULT": f"locked:{rank}:5"}).ok()
     bare.follows(run, tiny)

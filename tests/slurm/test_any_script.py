@@ -51,7 +51,8 @@ def submit(cluster):
     return submit
 
 
-@styles("accelerate")
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.matrix
 def test_a_killed_rank_is_named_and_the_script_resumes(submit, follows, tmp_path, style):
     job = submit(style, "KILL:1:7", RESUMES[style])
     log = job.wait(180).ok().log
@@ -115,7 +116,8 @@ while True:
 
 
 @pytest.mark.waits
-@pytest.mark.parametrize("saver", ["thread", beyond("handler")])
+@pytest.mark.parametrize("saver", ["thread", "handler"])
+@pytest.mark.matrix
 def test_our_term_spares_a_save_in_the_background_and_a_late_handler(cluster, held, tmp_path, saver):
     (tmp_path / "train.py").write_text(SAVES_IN_A_THREAD)
     arguments = ["--nodes=1", *ONE_EACH.split(), ROOT / "submit.sh", "train.py", saver]

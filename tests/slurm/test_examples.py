@@ -70,6 +70,7 @@ def test_usr1_saves_and_requeues(cluster, submit, held, follows, example):
     ],
     ids=lambda value: getattr(value, "stem", value),
 )
+@pytest.mark.matrix
 def test_a_lost_rank_is_named_and_the_job_restarts(submit, follows, example, fault):
     log = submit(example, fault, timeout=6).wait(180).ok().log
     assert ("rank 1 on gcn2 stopped answering" if "frozen" in fault else "rank 0 on gcn1 died") in log

@@ -49,7 +49,8 @@ def test_a_batch_that_does_not_fit_the_gpus_is_refused_once(cluster, tiny):
     cluster.sbatch(script, "", tiny).wait().refused("does not divide among 5 processes")
 
 
-@pytest.mark.parametrize("script", ["vanilla", beyond("lightning")])
+@pytest.mark.parametrize("script", ["vanilla", "lightning"])
+@pytest.mark.matrix
 def test_export_none(cluster, tiny, run, script):
     path = cluster.with_header(script, "--nodes=2", "--gres=gpu:1")
     (path.parent / ".venv").symlink_to(sys.prefix)

@@ -67,6 +67,7 @@ def test_a_restart_runs_the_copy_and_a_resume_by_hand_says_what_differs(shell, p
     assert "ran new new new" in log and re.search(r"differs.*train.py, .*early.py, .*late.py", log)
 
 
+@pytest.mark.matrix
 def test_a_restart_does_not_need_todays_files_to_work(shell, project):
     log = shell(sys.executable, project / "train.py", 3, env={"ADDED": "half an edit ("}).wait().ok().log
     assert "ran old old old" in log

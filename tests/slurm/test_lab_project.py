@@ -58,7 +58,7 @@ def test_a_hydra_sweep_goes_through_a_kill_and_a_time_limit(cluster, submit, tmp
         assert event in log and f"out/{index}/epoch=0-step=4.ckpt" in log and log.count("step 1 loss") == 1, (
             log
         )
-        assert losses(log) == losses(unbroken) and f"note {job}_{index} train[:10%] in {index}" in log, log
+        assert losses(log) == losses(unbroken) and f"note {job} train[:10%] in {index}" in log, log
 
 
 def test_a_job_gets_a_task_and_16_cores_for_each_gpu(submit, tmp_path):
@@ -66,8 +66,12 @@ def test_a_job_gets_a_task_and_16_cores_for_each_gpu(submit, tmp_path):
     (tmp_path / "show.py").write_text(
         f"import os, sys\nprint(' '.join([*map(os.getenv, {names}), *sys.argv[1:]]) + '\\n', end='')"
     )
-    for nodes, gpus in ((1, 1), (2, 2)):
-        job = submit(f"--nodes={nodes} --gpus-per-node={gpus}", "--timeout=60", "show.py", "--", "-h", env={})
+    for nodes, gpus, option in (
+        (1, 1, "--gpus-per-node="),
+        (2, 2, "--gpus-per-node="),
+        (1, 1, "--gres=gpu:"),
+    ):
+        job = submit(f"--nodes={nodes} {option}{gpus}", "--timeout=60", "show.py", "--", "-h", env={})
         ranks = nodes * gpus
         assert sorted(job.wait().ok().log.splitlines()) == [f"{n} {n} {ranks} 16 -- -h" for n in range(ranks)]
         assert job.field("NumCPUs") == str(16 * ranks)
@@ -84,7 +88,7 @@ def test_a_job_runs_the_python_that_was_active(cluster, submit, tmp_path, old_py
     prefix, micromamba = old_python.parents[1], shutil.which("micromamba")
     activate = {
         "conda": f'eval "$({micromamba} shell hook -s bash)"; micromamba activate {prefix}',
-        "module": "module load PyTorch",
+        "module": f"module load PyTorch; export PYTHONHOME={prefix}",  # as some modules do
         "uv": "source 'my env/bin/activate'",
     }[kind]
     if kind == "uv":
@@ -104,6 +108,11 @@ def test_a_site_file_of_the_users_own_is_found(submit, tmp_path, where):
     (tmp_path / "show.py").write_text("import os\nprint(os.environ['MINE'], os.environ['NCCL_DEBUG'])")
     env = {"MULTINODE_SITE": where} if where.startswith(".") else {}
     assert submit(f"--nodes=1 {ONE_EACH}", "show.py", env=env).wait().ok().log == "yes WARN\n"
+
+
+def test_an_image_is_watched_on_one_rank_too(submit, old_image):
+    job = submit(f"--nodes=1 {ONE_EACH}", "hydra_style.py", env=old_image | {"FAULT": "exception:0:7"})
+    job.wait().failed("rank 0 on gcn1 failed at step 6", "common.py:")
 
 
 @pytest.mark.parametrize("fault", ["KILL", beyond("STOP"), beyond("exception")])

@@ -148,6 +148,7 @@ def test_a_job_that_never_gets_going_gives_up(cluster, tiny, tmp_path):
     job.wait().failed("no progress")
 
 
+@pytest.mark.matrix
 def test_term_to_the_batch_shell_too_saves_and_stops(cluster, submit, run):
     job = submit("vanilla")
     cluster.ask("scancel", "--full", "--signal=TERM", job.id)

@@ -120,6 +120,7 @@ def test_a_container_restarts(cluster, flags, tiny, run, image):
     bare.follows(run, tiny)
 
 
+@pytest.mark.matrix
 def test_salloc_restarts_a_loop_of_ones_own(cluster, tmp_path):
     line = f"bash {ROOT}/submit.sh {ROOT}/tests/support/struck.py {ROOT}/examples/own_loop.py"
     line += " --accelerator=cpu --steps=20 --save_every=4 --timeout=5"
@@ -136,6 +137,7 @@ def test_scancel_of_the_step_is_not_retried(cluster, flags, held):
     assert job.wait().failed().log.count("\nschedule  ") == 1
 
 
+@pytest.mark.matrix
 def test_a_link_that_comes_back(cluster, flags, tiny, run, held):
     job = cluster.sbatch("vanilla", ONE_EACH, flags | {"timeout": 3}, {"FAULT": "pause:1:15"})
     held()
@@ -146,6 +148,7 @@ def test_a_link_that_comes_back(cluster, flags, tiny, run, held):
     bare.follows(run, tiny)
 
 
+@pytest.mark.matrix
 def test_a_node_that_fails_twice_is_left_out(cluster, flags, tiny, run):
     log = cluster.sbatch("vanilla", ONE_EACH, flags | BAD, {"BAD_NODE": "gcn1"}).wait(180).ok().log
     assert [entry["action"] for entry in records.logged(run)] == ["on the same nodes", "without gcn1"], log
@@ -209,6 +212,7 @@ def test_a_straggler_is_named_and_noise_is_not(train, tiny, script, strategy, ki
     assert named == ([] if kind == "noise" else [("1", kind.split()[0])]), log
 
 
+@pytest.mark.matrix
 def test_a_kill_just_as_the_run_is_recorded_is_followed_by_a_restart(python, flags, tiny, run, tmp_path):
     killer = """
 import os, sys

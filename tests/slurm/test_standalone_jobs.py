@@ -23,6 +23,7 @@ def project(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", in_ci("vanilla_horovod"))
+@pytest.mark.matrix
 def test_a_script_starts_under_sbatch_and_resumes_in_salloc(cluster, project, run, name):
     cluster.sbatch(f"{name}.sh", ONE_EACH, FLAGS | {"stop_after": 4}, project).wait().ok()
     assert steps_saved(run) == [4]

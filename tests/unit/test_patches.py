@@ -7,6 +7,7 @@ import pytest
 pytestmark = pytest.mark.quick
 
 
+@pytest.mark.newest
 def test_loader_workers_survive_term_only_with_the_patch(shell):
     code = """if True:
         import os, signal, time, torch

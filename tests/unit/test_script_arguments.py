@@ -21,7 +21,7 @@ def test_only_the_two_placeholders_are_filled_in(monkeypatch):
     assert slurm.fill_in("%a {job}") == "%a 9"
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
-    assert slurm.fill_in("lr=1e-%a out/{job}/%a") == "lr=1e-3 out/7_3/3"
+    assert slurm.fill_in("lr=1e-%a out/{job}/%a") == "lr=1e-3 out/9/3"
     assert list(map(slurm.fill_in, UNTOUCHED)) == UNTOUCHED
 
 

@@ -41,6 +41,9 @@ def test_it_is_a_late_one_unless_the_environment_needs_the_old_one(shell, tmp_pa
         ("conda", "VIRTUAL_ENV=active CONDA_PREFIX=conda", "conda"),
         ("active", "VIRTUAL_ENV=active CONDA_PREFIX=conda", "active"),
         ("conda", "CONDA_PREFIX=conda multinode_make=1", ".venv"),
+        ("module", "CONDA_PREFIX=conda", "module"),  # put on PATH by hand
+        ("bare module", "CONDA_PREFIX='bare module'", ".venv"),  # our scripts could not run in it
+        ("bare module", "CONDA_PREFIX='bare module' multinode_project=$PWD", "bare module"),
     ],
 )
 def test_which_python_is_the_active_one(shell, tmp_path, path, variables, expected):

@@ -72,13 +72,15 @@ def saved_at(path: Path) -> float:
 def prepare(command: list[str], logs: Path) -> dict[str, Any]:
     """On rank 0: the arguments to add, what to tell the user, and the command's record in `logs`."""
     words, again = read_arguments(), bool(records.count() or slurm.restarted())
-    if any(NEWEST in word for word in words) and overrides.is_multirun(command[1:]):
+    record = logs / f"command_{zlib.crc32(repr(command).encode()):08x}.json"  # a job may run several
+    earlier = [file for file in [record, *logs.glob("command_*.json")] if again and os.path.exists(file)]
+    known = records.read(earlier[0] if earlier else None)
+    multirun = known.get("multirun") or overrides.is_multirun(command[1:])
+    if multirun and any(NEWEST in word for word in words):
         raise InputError(
             f"under Hydra's --multirun, {NEWEST} would resume every trial from the checkpoint of one. "
             "Submit the sweep as an array, as in: sbatch --array=0-2 submit.sh train.py seed=%a"
         )
-    record = logs / f"command_{zlib.crc32(repr(command).encode()):08x}.json"  # a job may run several
-    earlier = [file for file in [record, *logs.glob("command_*.json")] if again and os.path.exists(file)]
     plan: dict[str, Any] = {"resume": [], "notes": [], "record": str(record), "resumed_from": None}
     try:
         if not earlier:
@@ -91,7 +93,6 @@ def prepare(command: list[str], logs: Path) -> dict[str, Any]:
             raise InputError(f"cannot write {record}, by which the job resumes: {error.strerror}") from None
         return plan | {"started": 0}
 
-    known = records.read(earlier[0])
     plan["started"] = started = known.get("started", 0)
     if not is_possible() and not records.count() and not known.get("resumes_itself"):
         raise InputError(

@@ -38,6 +38,7 @@ class Child(process.Process):
         self.patience, self.deadline = max(150, timeout), float("inf")
         self.came: dict[int, float | None] = {}  # signals, with the time at which the loop first saw each
         self.passed: set[int] = set()
+        self.has_probe = False
         self.witness = start_witness()
         # If stdout and stderr go to the same file, one shared channel keeps their lines in order.
         channels = {stream: channel(stream) for stream in ([1] if os.path.sameopenfile(1, 2) else [1, 2])}
@@ -66,6 +67,7 @@ class Child(process.Process):
 
     def receive(self, now: float) -> list[dict[str, Any]]:
         messages = super().receive(now)
+        self.has_probe = self.has_probe or any("pid" in message for message in messages)
         # Under a container's runtime or another wrapper, the script is a descendant of our child.
         for pid in {message["pid"] for message in messages if "pid" in message} - {self.pid}:
             with contextlib.suppress(psutil.Error):

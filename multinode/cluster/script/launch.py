@@ -103,7 +103,7 @@ def make_plan(command: list[str], config: str | None, runner: Python, versions: 
 
 def describe(runner: Python, versions: Mapping[str, str]) -> list[str]:
     notes = packages.untested(versions.get("torch", ""))
-    if not runner.is_ours:
+    if not runner.is_ours or "torch" not in versions:
         torch = f"torch {versions['torch']}" if "torch" in versions else "no torch"
         notes.insert(0, f"The script runs with {runner}: Python {versions['python']}, and {torch}.")
         if (theirs := versions.get("multinode")) not in (None, ours := joining.versions().get("multinode")):

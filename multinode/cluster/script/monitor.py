@@ -9,7 +9,7 @@ from typing import Any
 
 from multinode.cluster import records, signals, slurm
 from multinode.cluster.restart import requeue, resuming
-from multinode.cluster.script.child import GRACE
+from multinode.cluster.script.child import GRACE, Child
 from multinode.cluster.watch.diagnosis import Failure
 from multinode.cluster.watch.judge import Verdict
 from multinode.cluster.watch.monitor import Monitor
@@ -22,14 +22,21 @@ LIGHTNING = (
     "Lightning will not save and requeue this job at its time limit, since it has found torchrun's "
     "variables. To turn that on, give the Trainer plugins=[SLURMEnvironment()]."
 )
+NO_PROBE = (
+    "the script's Python has not loaded our probe, as when a wrapper replaces PYTHONPATH. So its steps and "
+    "exceptions are not seen, and it may not restart or requeue. Pass the Python itself as --python."
+)
 
 
 class ScriptMonitor(Monitor):
+    script: Child
+
     def __init__(self, record: Path, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.record_file = record
         self.warned: tuple[float, int] | None = None  # the time and the step at which USR1 came
-        self.has_handler = self.requeued = self.uses_hydra = False
+        self.has_handler = self.requeued = False
+        self.recorded = {"hydra": False, "multirun": False}
         self.deadline = self.last_step = math.inf  # the time of the requeue, and the step for TERM
         # Slurm warns only once, which may have been before this restart.
         self.next_look = 0.0 if records.count() and resuming.is_possible() else math.inf
@@ -44,9 +51,13 @@ class ScriptMonitor(Monitor):
 
     def decide(self) -> Verdict:
         own = self.states[self.rank]
-        if self.rank == 0 and "hydra" in own.libraries and not self.uses_hydra:
-            self.uses_hydra = True  # so that a resume quotes its checkpoint for Hydra's parser
-            self.background.submit(records.update, self.record_file, hydra=True)
+        seen = {"hydra": "hydra" in own.libraries, "multirun": own.multirun}  # a resume depends on these
+        if self.rank == 0 and (news := {name: True for name in seen if seen[name] > self.recorded[name]}):
+            self.recorded |= news
+            self.background.submit(records.update, self.record_file, **news)
+        if self.rank == 0 and not self.script.has_probe and (self.now > 120 or (own.exit_status or 0) > 0):
+            verdict = super().decide()
+            return verdict._replace(notices={"no probe": NO_PROBE, **verdict.notices})
         if self.rank or own.joined or not slurm.in_batch_job():
             return super().decide()
         if signal.SIGUSR1 in signals.received:

@@ -25,8 +25,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from types import FrameType, TracebackType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 # The monitor shares this memory, so it knows the step even of a killed or frozen script. The memory holds the
@@ -195,6 +195,7 @@ class Probe:
         if step == 1:
             unhandled = not callable(signal.getsignal(signal.SIGUSR1))
             self.send(state={"trains_without_usr1": unhandled, "libraries": libraries()})
+            self.send(state=note_multirun(frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())))
         if step <= WARM_UP + 1:
             meant = os.environ.get("MULTINODE_INDEPENDENT_RANKS") == "1"
             self.may_train = self.may_train or meant or has_group()
@@ -284,7 +285,12 @@ def look(with_stack: bool) -> dict[str, Any]:
         "debugging": any(file.endswith(DEBUGGERS) for file in files),
         "compiling": any(file.endswith(COMPILERS) for file in files),
         "spawning": any(file.endswith("/torch/multiprocessing/spawn.py") for file in files),
-    }
+    } | note_multirun(codes)
+
+
+def note_multirun(codes: Iterable[CodeType]) -> dict[str, Any]:
+    found = any(code.co_name == "multirun" and "/hydra/" in code.co_filename for code in codes)
+    return {"multirun": True} if found else {}
 
 
 @without_garbage_collection()

@@ -21,6 +21,7 @@ class State(NamedTuple):
     debugging: bool = False
     compiling: bool = False
     spawning: bool = False  # it has started processes by torch.multiprocessing.spawn
+    multirun: bool = False  # it is or was inside a multirun of Hydra
     alone: bool = False  # it has trained past a warm-up with no process group
     trains_without_usr1: bool = False  # it had no handler for USR1 at its first step
     libraries: list[str] = []
