@@ -147,7 +147,8 @@ def averaged(wrapper: DistributedDataParallel) -> Iterator[tuple[str, Tensor]]:
 def checksum(values: Tensor) -> Tensor:
     """The norm and two sums. The second sum also notices values that have changed places."""
     values = torch.view_as_real(values) if values.is_complex() else values
-    pieces = (piece.double() for piece in values.reshape(-1).split(3 * 2**22))  # a whole copy might not fit
+    size = 3 * 2 ** (15 if values.is_cpu else 22)  # a whole copy might not fit, and on a CPU misses the cache
+    pieces = (piece.double() for piece in values.reshape(-1).split(size))
     sums = torch.stack([torch.stack([piece.norm(), piece.sum(), piece[::3].sum()]) for piece in pieces])
     return torch.cat([sums[:, :1].norm(dim=0), sums[:, 1:].sum(0)])
 
