@@ -23,7 +23,9 @@ here=${here:-$multinode_project}
 unset MULTINODE_SBATCH_FILE MULTINODE_LAUNCHER
 
 # If cores were asked for by the GPU, start a task for each GPU, as a script that reads Slurm's variables expects.
-if [[ $SLURM_CPUS_PER_GPU && $SLURM_GPUS_ON_NODE && -z $SLURM_NTASKS$SLURM_GPUS ]]; then
+# SLURM_NTASKS cannot tell whether this job has asked for tasks, since it may be that of the submitting job.
+if [[ $SLURM_CPUS_PER_GPU && $SLURM_GPUS_ON_NODE && -z $SLURM_GPUS ]] &&
+    [[ $(scontrol show job "$SLURM_JOB_ID") == *" NumTasks=$SLURM_JOB_NUM_NODES "*"NtasksPerN:B:S:C=0:"* ]]; then
     export SLURM_NTASKS_PER_NODE=$SLURM_GPUS_ON_NODE SLURM_NTASKS=$((SLURM_GPUS_ON_NODE * SLURM_JOB_NUM_NODES))
     export SLURM_CPUS_PER_TASK=$SLURM_CPUS_PER_GPU
     unset SLURM_CPUS_PER_GPU

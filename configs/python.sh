@@ -26,6 +26,7 @@ multinode_find_python() {
 
     # The Python on PATH wins if somebody has put it there on purpose, and not as the base of the environment.
     first=$(multinode_python_with "$(command -v python || echo python3)" "${needs[@]}")
+    [[ -z $first || -x $first ]] || first=$(command -v python) # a wrapper, whose own Python is in a container
     if [[ ${multinode_make:-} ]]; then
         first=""
     elif [[ $active$own ]]; then

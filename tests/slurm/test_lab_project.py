@@ -13,6 +13,7 @@ from harness import ROOT, SUPPORT, Command, beyond, need, wait_for
 
 PATH = f"/usr/bin:/bin:{Path(shutil.which('apptainer') or '/bin/').parent}"
 HOST = {"PATH": PATH, "VIRTUAL_ENV": "", "PYTHONPATH": ""}  # nothing of ours is active
+STALE = {"SLURM_NTASKS": 8, "SLURM_CPUS_PER_TASK": 3}  # of a job that submits this one
 RESUMES = {"MULTINODE_RESUME_ARGS": "ckpt_path='{checkpoint}'", "MULTINODE_CHECKPOINTS": "out/%a/*.ckpt"}
 
 
@@ -71,7 +72,7 @@ def test_a_job_gets_a_task_and_16_cores_for_each_gpu(submit, tmp_path):
         (2, 2, "--gpus-per-node="),
         (1, 1, "--gres=gpu:"),
     ):
-        job = submit(f"--nodes={nodes} {option}{gpus}", "--timeout=60", "show.py", "--", "-h", env={})
+        job = submit(f"--nodes={nodes} {option}{gpus}", "--timeout=60", "show.py", "--", "-h", env=STALE)
         ranks = nodes * gpus
         assert sorted(job.wait().ok().log.splitlines()) == [f"{n} {n} {ranks} 16 -- -h" for n in range(ranks)]
         assert job.field("NumCPUs") == str(16 * ranks)
