@@ -67,9 +67,10 @@ class Child(process.Process):
 
     def receive(self, now: float) -> list[dict[str, Any]]:
         messages = super().receive(now)
-        self.has_probe = self.has_probe or any("pid" in message for message in messages)
+        pids = {message["pid"] for message in messages if "pid" in message}
+        self.has_probe |= bool(pids)
         # Under a container's runtime or another wrapper, the script is a descendant of our child.
-        for pid in {message["pid"] for message in messages if "pid" in message} - {self.pid}:
+        for pid in pids - {self.pid}:
             with contextlib.suppress(psutil.Error):
                 if self.process.pid in (parent.pid for parent in psutil.Process(pid).parents()):
                     self.pid = pid

@@ -106,7 +106,8 @@ def describe(runner: Python, versions: Mapping[str, str]) -> list[str]:
     if not runner.is_ours or "torch" not in versions:
         torch = f"torch {versions['torch']}" if "torch" in versions else "no torch"
         notes.insert(0, f"The script runs with {runner}: Python {versions['python']}, and {torch}.")
-        if (theirs := versions.get("multinode")) not in (None, ours := joining.versions().get("multinode")):
+        theirs = versions.get("multinode")
+        if theirs and theirs != (ours := joining.versions().get("multinode")):
             notes.append(
                 f"Warning: that Python has multinode {theirs}, and the launcher is {ours}. "
                 "A script that calls join() needs them to be equal."

@@ -36,7 +36,7 @@ class ScriptMonitor(Monitor):
         self.record_file = record
         self.warned: tuple[float, int] | None = None  # the time and the step at which USR1 came
         self.has_handler = self.requeued = False
-        self.recorded = {"hydra": False, "multirun": False}
+        self.recorded: set[str] = set()
         self.deadline = self.last_step = math.inf  # the time of the requeue, and the step for TERM
         # Slurm warns only once, which may have been before this restart.
         self.next_look = 0.0 if records.count() and resuming.is_possible() else math.inf
@@ -52,9 +52,9 @@ class ScriptMonitor(Monitor):
     def decide(self) -> Verdict:
         own = self.states[self.rank]
         seen = {"hydra": "hydra" in own.libraries, "multirun": own.multirun}  # a resume depends on these
-        if self.rank == 0 and (news := {name: True for name in seen if seen[name] > self.recorded[name]}):
+        if self.rank == 0 and (news := {name for name in seen if seen[name]} - self.recorded):
             self.recorded |= news
-            self.background.submit(records.update, self.record_file, **news)
+            self.background.submit(records.update, self.record_file, **dict.fromkeys(news, True))
         if self.rank == 0 and not self.script.has_probe and (self.now > 120 or (own.exit_status or 0) > 0):
             verdict = super().decide()
             return verdict._replace(notices={"no probe": NO_PROBE, **verdict.notices})
